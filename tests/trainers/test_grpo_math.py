@@ -346,23 +346,24 @@ def test_the_engine_reads_a_prompt_once_and_drops_finished_samples(page, family,
     assert shapes == [(3, 6), *((sum(n > i for n in lengths), 1) for i in range(1, max(lengths)))]
 
 
-def command(out, *flags):
-    python = sys.executable, "-X", "importtime"
-    return [*python, catalog.find(NAME).main, "--device", "cpu", "--out", out, *QUICK, *flags]
+def arguments(out, *flags):
+    return [catalog.find(NAME).main, "--device", "cpu", "--out", out, *QUICK, *flags]
 
 
 @pytest.mark.parametrize("mesh", [(), pytest.param(SPLIT, marks=FULL)], ids=str)
 def test_a_killed_run_resumes_to_the_same_bits_and_never_imports_transformers(mesh, tmp_path):
     flags, out = ("--steps", 12, "--checkpoint-every", 2, "--no-prove", *mesh), tmp_path / "out"
-    imports = tmp_path / "imports"
-    with imports.open("w") as log, processes.started(*command(out, *flags), stderr=log) as launcher:
+    command = sys.executable, "-X", "importtime", *arguments(out, *flags)
+    printed = tmp_path / "printed"  # more than an unread pipe holds
+    with printed.open("w") as log, processes.started(*command, stdout=log) as launcher:
         runs.wait_until(lambda: runs.logged_steps(out) >= 4, launcher)
         family = processes.family(launcher)
         time.sleep(random.Random(str(mesh)).uniform(0, 0.03))
         launcher.kill()
         assert processes.survivors(family) == []
-    assert " torch\n" in imports.read_text()
-    assert " transformers\n" not in imports.read_text()
+    imports = "".join(path.read_text() for path in (printed, *out.glob("logs/rank*.log")))
+    assert " torch\n" in imports
+    assert " transformers\n" not in imports
     assert runs.saved_steps(out)
     assert not (out / "model.safetensors").exists()
     resumed, unbroken = train(out, *flags), train(tmp_path / "unbroken", *flags)
@@ -376,10 +377,7 @@ def test_a_killed_run_resumes_to_the_same_bits_and_never_imports_transformers(me
 @pytest.mark.parametrize("mesh", [(), SPLIT], ids=str)
 def test_sigterm_saves_and_another_mesh_resumes(mesh, tmp_path):
     flags, out = ("--steps", 10**6, "--checkpoint-every", 10**6, *mesh), tmp_path / "out"
-    with (
-        (tmp_path / "imports").open("w") as log,
-        processes.started(*command(out, *flags), stderr=log) as launcher,
-    ):
+    with processes.started(sys.executable, *arguments(out, *flags)) as launcher:
         runs.wait_until(lambda: runs.logged_steps(out) >= 2, launcher)
         launcher.terminate()
         assert launcher.wait(60) == 143
