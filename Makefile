@@ -2,6 +2,7 @@
 #   TORCH_INDEX=URL  the package index to take torch from
 #   PYTHON=PATH      use that environment, and install nothing
 #   ONLY=NAME        one program's page or tests
+#   SHARD=2/4        the second of four parts of the tests
 #   BASE=REVISION    start each page with links to those that changed since
 
 ifdef PYTHON
@@ -16,7 +17,7 @@ PORT ?= 8000
 PYTEST = "$(PYTHON)" -m pytest $(PYTEST_FLAGS)
 PYTEST_ON_STAND_IN = "$(PYTHON)" -m tests.cuda.standin --gpus 4 -m pytest $(PYTEST_FLAGS) tests/cuda
 
-export ONLY BASE
+export ONLY SHARD BASE
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
 .PHONY: install html serve lint bench clean
@@ -75,7 +76,7 @@ test-full: test-full-cpu test-full-cuda
 test-full-cpu: html $(call EXTRA,services) $(call EXTRA,bench)
 	$(PYTEST) -m "full and not cuda"
 
-# pytest's status 5 means that ONLY left it no test.
+# pytest's status 5 means that ONLY or SHARD left it no test.
 test-full-cuda: $(call EXTRA,bench)
 	$(PYTEST_ON_STAND_IN) -m "full and cuda" || [ $$? = 5 ]
 

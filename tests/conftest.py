@@ -1,6 +1,8 @@
 import os
+import re
 import signal
 import sys
+import zlib
 
 import pytest
 
@@ -17,12 +19,22 @@ def _own_process_state(monkeypatch):
 
 
 def pytest_collection_modifyitems(config, items):
+    only = os.environ.get("ONLY", "").replace(",", " ").split()
+    shard = os.environ.get("SHARD") or "1/1"
+    wanted = {item: belongs_to(item, only) and in_shard(item.nodeid, shard) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
+    items[:] = filter(wanted.get, items)
+
+
+def belongs_to(item, names):
     """``ONLY=ddp`` keeps that program's tests: its own file, and its cases of the shared ones."""
-    if only := os.environ.get("ONLY", "").replace(",", " ").split():
+    case = getattr(item, "callspec", None)
+    return not names or item.path.stem[5:] in names or (case and case.params.get("name") in names)
 
-        def wanted(item):
-            case = getattr(item, "callspec", None)
-            return item.path.stem[5:] in only or (case and case.params.get("name") in only)
 
-        config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
-        items[:] = filter(wanted, items)
+def in_shard(test_id, shard):
+    """``SHARD=2/4`` keeps the second of four parts, which together have every test once."""
+    match = re.fullmatch(r"(\d+)/(\d+)", shard)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise pytest.UsageError(f"SHARD={shard} must be one of N parts, from 1/N to N/N.")
+    return zlib.crc32(test_id.encode()) % int(match[2]) + 1 == int(match[1])

@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from everyrank import catalog
+from tests.conftest import in_shard
 
 TOOLS = catalog.ROOT / ".tools"
 WORKFLOWS = sorted((catalog.ROOT / ".github/workflows").glob("*.yml"))
@@ -70,6 +71,21 @@ def test_a_preview_compares_with_the_newest_main_or_with_nothing(tmp_path):
     assert "new" in shell(clone, preview()).splitlines()
     origin.rename(tmp_path / "out of reach")
     assert "none" in shell(clone, preview()).splitlines()
+
+
+def test_the_nightly_shards_run_every_test_once():
+    nightly = yaml.safe_load((catalog.ROOT / ".github/workflows/nightly.yml").read_text())
+    shards = nightly["jobs"]["full"]["strategy"]["matrix"]["shard"]
+    tests = [f"tests/test_seeds.py::test_it_learns[{seed}]" for seed in range(100)]
+    parts = [[test for test in tests if in_shard(test, shard)] for shard in shards]
+    assert sorted(test for part in parts for test in part) == sorted(tests)
+    assert max(map(len, parts)) < 40
+
+
+@pytest.mark.parametrize("shard", ["2", "0/4", "5/4", "1/0", "a/b"])
+def test_a_shard_that_does_not_exist_is_refused(shard):
+    with pytest.raises(pytest.UsageError, match="from 1/N to N/N"):
+        in_shard("any", shard)
 
 
 @pytest.mark.clusters

@@ -17,6 +17,7 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11", "3.12", "3.13"]
+        shard: ["1/4", "2/4", "3/4", "4/4"] # the whole takes longer than a job may
     runs-on: ubuntu-latest
     timeout-minutes: 350
     steps:
@@ -42,6 +43,7 @@ jobs:
         run: >-
           sudo env "PATH=$PATH" EVERYRANK_TEST_DATA=.tools/data
           EVERYRANK_SLINKY_CHART=.tools/slinky/helm/slurm make test test-full-cpu
+          SHARD=${{ matrix.shard }}
 
   cuda:
     runs-on: ubuntu-latest
