@@ -84,7 +84,8 @@ def _data_named_in(file: Path) -> Iterator[Path]:
     strings = {node.value for node in nodes if isinstance(node, ast.Constant)} - {"__pycache__"}
     for path in file.parent.iterdir():
         if path.name in strings and path.suffix != ".py" and not (path / "__init__.py").exists():
-            yield from path.iterdir() if path.is_dir() else [path]
+            # pip compiles a script in a folder of data, which gives that a __pycache__ too.
+            yield from filter(Path.is_file, path.iterdir()) if path.is_dir() else [path]
 
 
 @functools.cache

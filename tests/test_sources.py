@@ -15,21 +15,33 @@ print(json.dumps({program.name: program.source_hash() for program in catalog.pro
 """
 
 
+def copy_the_sources(root):
+    compiled = shutil.ignore_patterns("__pycache__")
+    for folder in ("everyrank", *catalog.GALLERIES):
+        shutil.copytree(catalog.ROOT / folder, root / folder, ignore=compiled)
+
+
+def hashes(root):
+    status, output = processes.python("-c", HASHES, cwd=root)
+    assert status == 0, output
+    return json.loads(output)
+
+
+def hashes_of_the_checkout():
+    return {program.name: program.source_hash() for program in catalog.programs()}
+
+
 @pytest.mark.full
 def test_an_edit_outdates_only_the_programs_that_import_it(tmp_path):
-    for folder in ("everyrank", *catalog.GALLERIES):
-        shutil.copytree(catalog.ROOT / folder, tmp_path / folder)
-
-    def hashes():
-        return json.loads(processes.python("-c", HASHES, cwd=tmp_path)[1])
+    copy_the_sources(tmp_path)
 
     def outdated_by(file):
-        before = hashes()
+        before = hashes(tmp_path)
         with (tmp_path / file).open("a") as source:
             source.write("\n")
-        return {name for name, digest in hashes().items() if digest != before[name]}
+        return {name for name, digest in hashes(tmp_path).items() if digest != before[name]}
 
-    assert hashes() == {program.name: program.source_hash() for program in catalog.programs()}
+    assert hashes(tmp_path) == hashes_of_the_checkout()
     assert outdated_by("everyrank/cli.py") == set()
     by_doctor = outdated_by("everyrank/doctor/report.py")
     assert "slurm" in by_doctor and all(catalog.find(name).is_recipe for name in by_doctor)
@@ -38,9 +50,12 @@ def test_an_edit_outdates_only_the_programs_that_import_it(tmp_path):
     assert outdated_by("everyrank/launch/rank.py") >= set(harness.NAMES)
 
 
-def test_no_hash_depends_on_what_python_has_compiled():
-    files = {path for program in catalog.programs() for path in program.sources().values()}
-    assert [path for path in files if "__pycache__" in path.parts] == []
+def test_no_hash_depends_on_what_python_has_compiled(tmp_path):
+    copy_the_sources(tmp_path)
+    for folder in {path.parent for path in tmp_path.rglob("*.py")}:  # as pip leaves them
+        (folder / "__pycache__").mkdir()
+        (folder / "__pycache__/module.pyc").touch()
+    assert hashes(tmp_path) == hashes_of_the_checkout()
 
 
 LOADED = """
@@ -65,4 +80,5 @@ def test_a_run_loads_no_module_outside_its_hash(name, tmp_path):
     assert status == 0, output
     loaded = {line[7:] for line in output.splitlines() if line.startswith("loaded ")}
     loaded.discard(str(catalog.PACKAGE / "sources.py"))  # only the catalog imports it
+    loaded.discard(str(catalog.PACKAGE / "adapters.py"))  # for released copies alone
     assert loaded and loaded <= set(map(str, program.sources().values()))
