@@ -416,7 +416,7 @@ run.metrics.update(accuracy_before=first, accuracy_after=last)
 print(f"held-out accuracy: {first:.0%} before and {last:.0%} after {run.steps} steps")
 if run.default_training and run.flags.warm_up == WARM_UP:
     run.check("held-out accuracy", last, at_least=0.75)
-    run.check("rise in held-out accuracy", last - first, at_least=0.25)
+    run.check("rise in held-out accuracy", last - first, at_least=0.5)
 
 # %%
 # The reward climbs as the scratchpad takes over. Greedy accuracy waits, and then rises fast, once
@@ -552,7 +552,9 @@ run.finish()
 #
 #    No. The advantages no longer say which answers were right, so the weights only wander. The
 #    accuracy drifts up or down with the seed, and both checks on it fail. (So does the comparison
-#    with one process, which shuffles differently.)
+#    with one process, which shuffles differently.) The drift can be large, because a small change
+#    can tip which first token is likeliest. So one run whose accuracy rises does not show that the
+#    reward taught anything.
 #
 # Read next
 # ---------

@@ -152,7 +152,7 @@ def test_shuffled_rewards_teach_nothing(tmp_path):
         harness.run("grpo", tmp_path / str(seed), "--seed", seed, broken=SHUFFLED)
         metrics = harness.record(tmp_path / str(seed))["metrics"]
         rises.append(metrics["accuracy_after"] - metrics["accuracy_before"])
-    assert max(rises) < 0.25  # the least that the page counts as learning
+    assert max(rises) < 0.5  # the least that the page counts as learning
     assert sum(rises) / len(rises) < 0.1
 
 
@@ -161,4 +161,4 @@ def test_shuffled_rewards_teach_nothing(tmp_path):
 def test_it_learns_on_ten_seeds(seed, tmp_path):
     harness.run("grpo", tmp_path, "--seed", seed)
     metrics = harness.record(tmp_path)["metrics"]
-    assert metrics["accuracy_after"] >= max(0.75, metrics["accuracy_before"] + 0.25)
+    assert metrics["accuracy_after"] >= max(0.75, metrics["accuracy_before"] + 0.5)
