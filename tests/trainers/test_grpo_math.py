@@ -389,9 +389,8 @@ def test_sigterm_saves_and_another_mesh_resumes(mesh, tmp_path):
 
 @FULL
 def test_under_torchrun(tmp_path):
-    main, out = catalog.find(NAME).main, tmp_path / "out"
-    flags = ("--device", "cpu", "--out", out, "--placement", "split", *QUICK)
-    status, output = processes.torchrun(tmp_path, 2, main, *flags)
+    out = tmp_path / "out"
+    status, output = processes.torchrun(tmp_path, 2, *arguments(out, "--placement", "split"))
     assert status == 0, output
     assert harness.record(out)["status"] == "passed"
 
