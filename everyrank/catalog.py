@@ -147,7 +147,7 @@ class Program:
         own = [path for program in (self, *trainers) for path in program.files()]
         own = [path for path in own if path != self.minimal]
         # A new page changes this module, and no program's result. None of ours needs the adapters.
-        used = sources.used_by(own, skip=[__name__, "everyrank.adapters"])
+        used = sources.used_by(own, skip=[__name__])
         named = {path.relative_to(self.folder.parent).as_posix(): path for path in own}
         named |= {path.relative_to(PACKAGE.parent).as_posix(): path for path in used}
         return {name: path for name, path in named.items() if not path.name.startswith("README")}

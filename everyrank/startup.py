@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from everyrank import adapters, cuda_builds, devices, excepthook
+from everyrank import cuda_builds, devices, excepthook
 from everyrank import flags as common_flags
 from everyrank.errors import BadInput
 from everyrank.launch import environ, exchange, local, server, torchrun
@@ -72,8 +72,8 @@ def start(
         default_steps=steps or 0,
         default_training=args.steps == (steps or 0) and args.data is None,
         cpu_ranks=cpu_ranks,
-        gpu_per_rank=gpu_per_rank or program in adapters.NEEDS_A_GPU_PER_RANK,
-        cpu_only=cpu_only or program in adapters.CPU_ONLY,
+        gpu_per_rank=gpu_per_rank,
+        cpu_only=cpu_only,
         driver=driver,
         windows=windows,
     )

@@ -24,7 +24,6 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-          fetch-depth: 0 # the tests run copies of the released programs
       - uses: actions/setup-python@v6
         with:
           python-version: ${{ matrix.python }}

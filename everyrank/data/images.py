@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from PIL import Image
 
-from everyrank import adapters
 from everyrank.data import files, labels, pixels, splits
 from everyrank.errors import BadInput
 
@@ -35,7 +34,6 @@ MAX_IDX_BYTES = 2**30
 _TRAIN = splits.WORDS["train"]
 _HELD_OUT = (*splits.WORDS["validation"], "t10k", *splits.WORDS["test"])
 Split = tuple[torch.Tensor, torch.Tensor]
-__getattr__ = adapters.released_names(__name__)
 
 
 @dataclass(frozen=True)

@@ -93,12 +93,9 @@ def find(
     if images := [path for path in unused if path.suffix.lower() in SUFFIXES]:
         folders = dict.fromkeys(path.parent for path in images)
         summary.add("unused", f"{counted(len(images), 'image')} in {file_names(folders, roots)}")
-        summary.corrections.append("a folder without labels is no class (see --labels folders)")
     summary.add(
         "unused", file_names([p for p in unused if p.suffix.lower() not in SUFFIXES], roots)
     )
-    if summary.facts.get("columns"):
-        summary.corrections.append("the labels now come from a table (see --labels folders)")
     return LabelledImages(train, held_out, summary)
 
 

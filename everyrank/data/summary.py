@@ -19,8 +19,6 @@ class Summary:
     facts: dict[str, list[str]] = field(default_factory=dict)
     #: As the model will see them.
     examples: list[str] = field(default_factory=list)
-    #: The ways in which the first release may have read this data otherwise.
-    corrections: list[str] = field(default_factory=list)
 
     def add(self, heading: str, *facts: str) -> None:
         self.facts.setdefault(heading, []).extend(filter(None, facts))

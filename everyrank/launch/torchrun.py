@@ -15,7 +15,6 @@ import psutil
 import torch.distributed as dist
 from torch.distributed.elastic.multiprocessing.errors import record
 
-from everyrank import adapters
 from everyrank.errors import RankFailure
 from everyrank.launch import exchange, output, store
 from everyrank.launch import rank as rank_side
@@ -23,7 +22,6 @@ from everyrank.launch.environ import rank, world_size
 from everyrank.launch.rank import Returned
 from everyrank.launch.server import environment
 
-__getattr__ = adapters.released_names(__name__)
 _launches = itertools.count()
 
 

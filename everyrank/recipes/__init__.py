@@ -1,6 +1,5 @@
 """What the cluster recipes share: the code that a job runs, shipping it, and a rehearsal here."""
 
-from everyrank import adapters
 from everyrank.recipes.flags import (
     cluster_path,
     gpu_name,
@@ -22,7 +21,6 @@ from everyrank.recipes.workload import (
     named_workload,
 )
 
-__getattr__ = adapters.released_names(__name__)
 __all__ = [
     "PROGRAM",
     "Rehearsal",

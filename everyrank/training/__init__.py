@@ -1,6 +1,5 @@
 """What the trainers share: settings, checkpoints, signals, progress and the order of the data."""
 
-from everyrank import adapters
 from everyrank.training.cache import Cached, cached
 from everyrank.training.checkpoints import Checkpoints
 from everyrank.training.config import Config, parse_config
@@ -14,7 +13,6 @@ from everyrank.training.resume import open_checkpoints, saved_notes
 from everyrank.training.steps import OnCheckpoint, StepLoop
 from everyrank.training.transfers import peak_memory, to_device
 
-__getattr__ = adapters.released_names(__name__)
 __all__ = [
     "DTYPES",
     "IGNORED",

@@ -9,14 +9,12 @@ from typing import Any
 
 from tqdm import tqdm
 
-from everyrank import adapters
 from everyrank.launch.output import Tolerant
 from everyrank.run import Run
 from everyrank.training.config import Config
 from everyrank.training.history import LOG, rewind_log
 from everyrank.training.log_sender import LogSender
 
-__getattr__ = adapters.released_names(__name__)
 _SECONDS_BETWEEN_LINES = 30
 
 

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -34,7 +34,6 @@ def open_checkpoints(
     run: Run,
     config: Config,
     identity: Mapping[str, Any],
-    corrections: Sequence[str] = (),
     *,
     export: Iterable[str] = (),
     notes: Mapping[str, Any] | None = None,
@@ -44,7 +43,6 @@ def open_checkpoints(
 
     :param identity: as JSON values, all that a resumed run must have in common with it. The nodes
         of this run must agree on it too.
-    :param corrections: why an earlier release may have read the same data otherwise.
     :param export: the files that the export has beside the weights. If one would replace a file
         that the trainer did not write, the run is refused now, and not after its last step.
     :param notes: JSON values to keep in each checkpoint, for :func:`saved_notes`.
@@ -60,7 +58,7 @@ def open_checkpoints(
     steps = once(lambda: saved_steps(root))
     step = next((s for s in reversed(steps) if is_whole(root / f"step-{s}", run, synced)), 0)
     if step:
-        once(lambda: _require_match(root / f"step-{step}", wanted, corrections))
+        once(lambda: _require_match(root / f"step-{step}", wanted))
         once(lambda: changed_flags.require_effect(root / f"step-{step}", config, flags, run.flags))
     else:
         once(lambda: _require_nothing_to_lose(root, steps, config))
@@ -193,20 +191,14 @@ def require_known_format(folder: Path) -> dict[str, Any]:
     return state
 
 
-def _require_match(folder: Path, wanted: dict[str, Any], corrections: Sequence[str]) -> None:
+def _require_match(folder: Path, wanted: dict[str, Any]) -> None:
     saved = require_known_format(folder)["identity"]
     if names := _differences(saved, wanted):
         differences = "; ".join(
             f"{name} was {str(saved[name])[:200]} and is now {str(wanted.get(name))[:200]}"
             for name in names
         )
-        why = ""
-        if corrections and any("data" in name for name in names):
-            why = (
-                " If they are the same, the run began with a release that misread this data: "
-                f"{'; '.join(corrections)}."
-            )
         raise BadInput(
             f"cannot resume {folder}: {differences}. "
-            f"Give the same flags and data, or another --out.{why}"
+            f"Give the same flags and data, or another --out."
         )

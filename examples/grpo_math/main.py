@@ -545,7 +545,6 @@ def main(config: Config | None = None, on_checkpoint: training.OnCheckpoint | No
             run,
             config,
             experiment.identity,
-            summary.corrections,
             settings=experiment.reward_code,
             export=export.small_files(config, experiment.base),
             notes=experiment.notes,

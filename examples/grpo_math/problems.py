@@ -88,10 +88,6 @@ def read(
         "training", f"{counted(len(kept), 'problem')}, from {file_names(found.train, roots)}"
     )
     summary.add("held out", f"{counted(len(held_out), 'problem')}, from {source}")
-    if summary.facts["skipped"]:
-        summary.corrections.append("totals, and answers that cannot be earned, are now left out")
-    if re.search(r"\+|answer=final.answer", " ".join(reader.columns()), re.I):
-        summary.corrections.append(f"the columns are now {reader.columns()[0]} (see --columns)")
     return Problems(kept, held_out, hashlib.sha256(fingerprint.encode()).hexdigest()[:16], summary)
 
 

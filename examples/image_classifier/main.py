@@ -308,7 +308,7 @@ def main(config: Config | None = None, on_checkpoint: training.OnCheckpoint | No
         }
         run.declare([report.CONFUSION])
         checkpoints = training.open_checkpoints(
-            run, config, identity, data.summary.corrections, export=[network.CONFIG], notes=origin
+            run, config, identity, export=[network.CONFIG], notes=origin
         )
         resumed = checkpoints.step > 0
         pretrained = {} if resumed else network.starting_weights(described, config.weights)

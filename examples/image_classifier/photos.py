@@ -135,8 +135,6 @@ def prepare(
     )
     summary.add("classes", f"{len(classes):,}: {listed(classes, 10)}")
     summary.add("pixels", pixels.describe(data.scale))
-    if not pixels.is_usual(data.scale):
-        summary.corrections.append("pixels now keep their contrast, whatever their range")
     for index in np.unique(np.linspace(0, count - 1, EXAMPLES).astype(int)):
         name = f"image {index:,}" if idx_files else file_names([source.files[index]], [path])
         values, label = data.take(np.array([index]))

@@ -112,7 +112,6 @@ def prepare(
         summary.add(heading, *facts)
     summary.add("end token", tokenizer.ending)
     summary.examples = cached.notes["summary"]["examples"]
-    summary.corrections = [*documents.corrections(found), *tokenizer.corrections]
     return Corpus(cached.path, fingerprint, dtype, config.context, cut, summary)
 
 

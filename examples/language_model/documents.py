@@ -67,16 +67,6 @@ class Documents:
             for piece in _UP_TO_A_SPACE.finditer(example.text):
                 yield piece.start() == 0, piece[0]
 
-    def corrections(self, found: splits.Splits) -> list[str]:
-        """How the first release read these files otherwise."""
-        was_read = text.SUFFIXES | {".jsonl", ".ndjson"}
-        read, said = [*found.train, *found.held_out], []
-        if found.held_out or any(path.suffix.lower() in was_read for path in found.unused):
-            said.append("held-out splits, READMEs and second copies are no longer trained on")
-        if any(path.suffix.lower() not in was_read and self.is_rows(path) for path in read):
-            said.append("tables and packed files are now read as rows (see --read-as text)")
-        return said
-
 
 def _pieces(path: Path) -> Iterator[tuple[bool, str]]:
     formats.head(path)

@@ -316,7 +316,6 @@ def main(config: Config | None = None, on_checkpoint: training.OnCheckpoint | No
             run,
             config,
             identity,
-            data.summary.corrections,
             export=generate.config_files(tokenizer),
             notes=tokenizer.pin,
         )

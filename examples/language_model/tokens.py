@@ -24,7 +24,6 @@ class Bytes:
     definition = ""
     #: For the summary of the data.
     ending = "none: the tokens are bytes, with a newline between documents"
-    corrections: tuple[str, ...] = ()
     #: Notes for a checkpoint, with which a resumed run finds the same tokenizer on the Hub.
     pin: Mapping[str, str] | None = None
 
@@ -67,10 +66,6 @@ class HuggingFace:
         self.ending = f"{end_token} (id {self.end})"
         if not end_token:
             self.ending = "none is known, so a newline parts the documents. See --end-token"
-        self.corrections: tuple[str, ...] = ()
-        if end_token != guess:
-            before = f"{guess} (see --end-token)" if guess else "a newline"
-            self.corrections = (f"documents now end with {end_token}, and not with {before}",)
         self.separator = self.encode(["\n"])[0].tolist() if self.end is None else [self.end]
         self.definition = self.inner.to_str()
 

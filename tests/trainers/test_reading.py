@@ -1,11 +1,7 @@
-"""What each trainer says of its data before it trains, and when a correction changes that data."""
+"""What each trainer says of its data before it trains."""
 
 import json
-import shutil
 
-import pytest
-
-from everyrank import BadInput, catalog
 from tests import harness
 from tests.data.saving import picture, save
 from tests.grpo.runs import own_problems, random_model
@@ -89,23 +85,6 @@ def test_the_held_out_loss_is_that_of_val_data(tmp_path):
     assert metrics["val_loss"] > 4 > 1 > runs.curve(out)[-1]
 
 
-def test_a_released_run_that_trained_on_its_test_split_is_told_why_it_cannot_resume(tmp_path):
-    """The first release joined these two files into the text that its checkpoint was made from."""
-    released = catalog.ROOT / "tests/released/language_model"
-    first, second = (released / "text.txt").read_text("utf-8").split("\n", 1)
-    out, folder = shutil.copytree(released, tmp_path / "out"), tmp_path / "set"
-    save(folder / "test.jsonl", [{"text": first}])
-    save(folder / "train.jsonl", [{"text": second}])
-    flags = (*(released / "flags.txt").read_text().split(), "--data", folder, "--steps", 3)
-    with pytest.raises(BadInput, match=r"misread this data: held-out splits.* no longer trained"):
-        harness.run("language_model", out, *flags)
-
-    (folder / "test.jsonl").rename(folder / "1.jsonl")
-    (folder / "train.jsonl").rename(folder / "2.jsonl")
-    harness.run("language_model", out, *flags)
-    assert runs.curve(out, "step") == [1, 2, 3]
-
-
 def test_the_end_token_is_the_one_that_the_tokenizers_own_config_names(tmp_path):
     import tokenizers
 
@@ -116,7 +95,6 @@ def test_the_end_token_is_the_one_that_the_tokenizers_own_config_names(tmp_path)
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
     load = harness.sibling("language_model", "tokens").load
     assert load(str(tmp_path)).separator == [2]
-    assert "not with <|endoftext|> (see --end-token)" in load(str(tmp_path)).corrections[0]
     assert load(str(tmp_path), "<|endoftext|>").separator == [1]
 
 
