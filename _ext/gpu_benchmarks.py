@@ -6,7 +6,7 @@ from pathlib import Path
 from docutils import nodes
 from sphinx.util.docutils import SphinxDirective
 
-from everyrank.gpu_check import benchmarks, importing
+from everyrank.tools.gpu_check import benchmarks, importing
 
 _NOT_MEASURED = {
     "mfu": "**MFU is not measured.** No GPU has run the `gpu` preset, so whether it meets its "

@@ -5,9 +5,9 @@ from sphinx.util.docutils import SphinxDirective
 
 from _ext import layout
 from everyrank import catalog as programs
-from everyrank.puzzle import catalog
-from everyrank.puzzle.catalog import Puzzle
-from everyrank.puzzle.folder import quoted
+from everyrank.tools.puzzle import catalog
+from everyrank.tools.puzzle.catalog import Puzzle
+from everyrank.tools.puzzle.folder import quoted
 
 
 def label(puzzle: Puzzle) -> str:

@@ -12,7 +12,7 @@ _FILES = {
     "search": ("_static/faults.js", "_static/ranking.js", "_static/search-results.js"),
     faults.PAGE: ("_static/faults.js", "_static/troubleshooting.js"),
     "guides/planner": (
-        "everyrank/gpus.json",
+        "everyrank/gpus/specs.json",
         "everyrank/plan/tables.json",
         "_static/planner-model.js",
         "_static/planner-estimate.js",

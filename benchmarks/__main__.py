@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from everyrank import devices
+from everyrank.launch import devices
 
 NAMES = (
     "startup",

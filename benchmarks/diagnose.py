@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from benchmarks.measure import ENV, Result
-from everyrank.checks import Check
+from everyrank.runtime.checks import Check
 
 SIZE, RANKS = 10**9, 64
 #: A child starts with the peak memory of its parent, and this parent has torch. So a small one

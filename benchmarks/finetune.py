@@ -10,9 +10,9 @@ from typing import Any
 
 from benchmarks.measure import Result, outside_file, trainer_command, watched
 from everyrank import huggingface, max_difference
-from everyrank.checks import Check
-from everyrank.gpu_check import against_trl
-from everyrank.gpu_check.against_trl import Workload
+from everyrank.runtime.checks import Check
+from everyrank.tools.gpu_check import against_trl
+from everyrank.tools.gpu_check.against_trl import Workload
 
 MODEL, STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 3
 #: One example at a time has no padding, and little to keep, so it needs no checkpointing either.

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from benchmarks.measure import Result
-from everyrank import gpu_check
-from everyrank.checks import Check
-from everyrank.gpu_check import importing
+from everyrank.runtime.checks import Check
+from everyrank.tools import gpu_check
+from everyrank.tools.gpu_check import importing
 
 TARGET = 0.4
 

@@ -21,7 +21,7 @@ import torch
 
 from benchmarks.measure import Result, outside_file, run_trainer
 from everyrank import catalog, training
-from everyrank.checks import Check
+from everyrank.runtime.checks import Check
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or TRL reports each trainer that it makes
 

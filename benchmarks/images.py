@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.measure import Result, cpu_preset, outside_file
-from everyrank.checks import Check
 from everyrank.data import load_images
+from everyrank.runtime.checks import Check
 
 
 def baseline(folder: Path) -> tuple[float, float]:

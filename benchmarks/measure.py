@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from everyrank import catalog
-from everyrank.checks import Check
+from everyrank.runtime.checks import Check
 
 ENV = {**os.environ, "PYTHONPATH": str(catalog.ROOT)}
 

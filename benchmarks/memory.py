@@ -11,8 +11,8 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from benchmarks.measure import Result, trainer_command, watched
-from everyrank.checks import Check
 from everyrank.data import text
+from everyrank.runtime.checks import Check
 
 # Evaluation reads all of the held-out tenth, so only a tiny model gets through it in minutes.
 TINY = ("--width", 4, "--layers", 1, "--heads", 1, "--kv-heads", 1, "--hidden", 4, "--context", 16)

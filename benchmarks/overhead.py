@@ -21,9 +21,9 @@ from torch.nn.parallel import DistributedDataParallel
 import everyrank
 from benchmarks.measure import Result, run_trainer
 from everyrank import catalog, training
-from everyrank.checks import Check
 from everyrank.data import load_images, load_text
 from everyrank.models import ConvNet, Llama, LlamaConfig
+from everyrank.runtime.checks import Check
 
 STEPS, TURNS = 120, 3
 

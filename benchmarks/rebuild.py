@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.measure import Result, timed
 from everyrank import catalog
-from everyrank.checks import Check
+from everyrank.runtime.checks import Check
 
 
 def measure(scratch: Path) -> Iterator[Result]:

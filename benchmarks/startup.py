@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.measure import Result, timed
-from everyrank.checks import Check
 from everyrank.launch import store
+from everyrank.runtime.checks import Check
 
 SCRIPT = Path(__file__).with_name("first_step.py")
 # `everyrank run` and the trainers start the fork server before they import torch.

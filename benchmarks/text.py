@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from benchmarks.measure import Result, cpu_preset, outside_file
-from everyrank.checks import Check
 from everyrank.data import text
-from everyrank.gpu_check.baseline import GPT
+from everyrank.runtime.checks import Check
+from everyrank.tools.gpu_check.baseline import GPT
 
 LAYERS, HEADS, WIDTH, CONTEXT, BATCH, STEPS = 4, 4, 128, 64, 12, 2000
 

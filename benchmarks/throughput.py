@@ -11,8 +11,8 @@ from pathlib import Path
 
 from benchmarks.measure import Result, run_trainer, timed
 from everyrank import plan
-from everyrank.checks import Check
-from everyrank.gpu_check.benchmarks import baseline_sizes
+from everyrank.runtime.checks import Check
+from everyrank.tools.gpu_check.benchmarks import baseline_sizes
 
 PRESET, STEPS, TURNS = "laptop", 40, 7
 
@@ -34,7 +34,9 @@ def plain_speed() -> float:
         "compiled": False,
         "steps": STEPS,
     }
-    _, output = timed(sys.executable, "-m", "everyrank.gpu_check.baseline", json.dumps(settings))
+    _, output = timed(
+        sys.executable, "-m", "everyrank.tools.gpu_check.baseline", json.dumps(settings)
+    )
     return float(output.splitlines()[-1].split()[0])
 
 

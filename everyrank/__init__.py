@@ -8,19 +8,19 @@ from everyrank.flags import divisors
 
 #: The module of each name that is imported at its first use.
 _HOMES = {
-    "max_difference": "checks",
-    "Run": "run",
-    "start": "startup",
-    "Verification": "equivalence",
-    "VerificationFailed": "equivalence",
-    "verify": "equivalence",
+    "max_difference": "runtime.checks",
+    "Run": "runtime.run",
+    "start": "runtime.startup",
+    "Verification": "tools.verify",
+    "VerificationFailed": "tools.verify",
+    "verify": "tools.verify",
 }
 
 if TYPE_CHECKING:
-    from everyrank.checks import max_difference
-    from everyrank.equivalence import Verification, VerificationFailed, verify
-    from everyrank.run import Run
-    from everyrank.startup import start
+    from everyrank.runtime.checks import max_difference
+    from everyrank.runtime.run import Run
+    from everyrank.runtime.startup import start
+    from everyrank.tools.verify import Verification, VerificationFailed, verify
 else:
 
     def __getattr__(name: str) -> Any:

@@ -1,5 +1,5 @@
 """``python -m everyrank``."""
 
-from everyrank.cli import main
+from everyrank.tools.cli import main
 
 main()

@@ -16,8 +16,8 @@ from unittest import mock
 
 import everyrank
 from everyrank import catalog, recipes
-from everyrank.ownership import RECORD, OwnFiles
 from everyrank.recipes import slurm
+from everyrank.runtime.ownership import RECORD, OwnFiles
 
 NAMES = [program.name for program in catalog.programs() if not program.is_template]
 _TEST_MODULES = {

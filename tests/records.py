@@ -4,7 +4,8 @@ import json
 import re
 from datetime import UTC, datetime
 
-from everyrank import catalog, devices
+from everyrank import catalog
+from everyrank.launch import devices
 
 
 def save(

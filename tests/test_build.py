@@ -161,7 +161,7 @@ def test_only_changed_pages_run_again_and_the_stamp_and_downloads_follow(root):
     assert pages_run(root) == ["second"]
     assert "Out of date" in page()
     assert cells() == ["passed", "absent", "passed", "stale"]
-    with (root / "everyrank/checks.py").open("a") as file:
+    with (root / "everyrank/runtime/checks.py").open("a") as file:
         file.write("# A change.\n")
     for private in (second / ".env", second / "runs" / "model.pt"):
         private.parent.mkdir(exist_ok=True)
@@ -171,7 +171,7 @@ def test_only_changed_pages_run_again_and_the_stamp_and_downloads_follow(root):
     assert "owner/name" not in page()
     (wheel,) = site.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
-        assert archive.read("everyrank/checks.py").endswith(b"# A change.\n")
+        assert archive.read("everyrank/runtime/checks.py").endswith(b"# A change.\n")
         packed = {name.partition("/second/")[2] for name in archive.namelist()}
     assert packed == {"", "README.rst", "main.py", "sibling.py"}
     with zipfile.ZipFile(site / browsing.download("second", ".zip", site)) as archive:

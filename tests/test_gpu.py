@@ -7,8 +7,9 @@ import zipfile
 import pytest
 import torch
 
-from everyrank import catalog, gpu_check
-from everyrank.gpu_check import programs, schedule
+from everyrank import catalog
+from everyrank.tools import gpu_check
+from everyrank.tools.gpu_check import programs, schedule
 from tests import harness
 
 ARCHIVE = catalog.ROOT / "_build" / "gpu-check.zip"

@@ -16,11 +16,12 @@ import psutil
 import pytest
 
 from _ext import gpu_benchmarks
-from everyrank import BadInput, catalog, gpu_check, plan
-from everyrank.gpu_check import baseline, benchmarks, importing, programs, schedule
-from everyrank.gpu_check.archive import Archive, Result
-from everyrank.gpu_check.machine import Machine
-from everyrank.gpu_check.runner import Runner
+from everyrank import BadInput, catalog, plan
+from everyrank.tools import gpu_check
+from everyrank.tools.gpu_check import baseline, benchmarks, importing, programs, schedule
+from everyrank.tools.gpu_check.archive import Archive, Result
+from everyrank.tools.gpu_check.machine import Machine
+from everyrank.tools.gpu_check.runner import Runner
 from tests import processes
 
 H100 = Machine("1 × NVIDIA H100", 1, 80 * 2**30, "bf16", 16, "3.12.3", "2.11.0+cu130", "2.28.9")

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from everyrank import BadInput, catalog, cli
+from everyrank import BadInput, catalog
+from everyrank.tools import cli
 from tests import browsing, harness, outside
 from tests.readers import ACTIVATE, new_reader
 
@@ -56,7 +57,7 @@ def test_the_install_page_has_the_home_pages_commands():
 def test_the_commands_for_an_extra_and_for_an_update(offline):
     offline.run("python3 -m venv .venv")
     offline.run(ACTIVATE, offline.commands("guides/install.html", "everyrank["))
-    (installed,) = offline.folder.glob(".venv/lib/*/site-packages/everyrank/cli.py")
+    (installed,) = offline.folder.glob(".venv/lib/*/site-packages/everyrank/tools/cli.py")
     installed.write_text("raise SystemExit('an older wheel of the same version')")
     update = offline.commands("guides/install.html", "pip uninstall")
     assert "ddp" in offline.run(ACTIVATE, update, "everyrank list")

@@ -64,7 +64,7 @@ def test_results_and_output_come_in_rank_order(can_fork, tmp_path, capsys, monke
 
 
 def test_the_ranks_share_the_cores(tmp_path, monkeypatch):
-    monkeypatch.setattr("everyrank.devices.cores", lambda: 7)
+    monkeypatch.setattr("everyrank.launch.devices.cores", lambda: 7)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert start(tmp_path).launch(lambda: torch.get_num_threads()) == [2, 2, 2]
 

@@ -10,8 +10,9 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from everyrank import catalog, cli, max_difference
-from everyrank.equivalence.script import cli as verify
+from everyrank import catalog, max_difference
+from everyrank.tools import cli
+from everyrank.tools.verify.script import cli as verify
 from tests import harness
 from tests import minimal_scripts as scripts
 from tests.minimal_scripts import ADAM, AS_WRITTEN, CLIPPED, HUGGING_FACE, NAMES, UNCLIPPED

@@ -7,7 +7,7 @@ import pytest
 
 import everyrank
 from everyrank import BadInput, plots
-from everyrank.ownership import RECORD, OwnFiles
+from everyrank.runtime.ownership import RECORD, OwnFiles
 
 
 def write(folder, files):

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import everyrank
-from everyrank import cuda_builds, devices, max_difference, plots
+from everyrank import max_difference, plots
+from everyrank.launch import cuda_builds, devices
 from tests import harness
 
 

@@ -42,10 +42,10 @@ def test_an_edit_outdates_only_the_programs_that_import_it(tmp_path):
         return {name for name, digest in hashes(tmp_path).items() if digest != before[name]}
 
     assert hashes(tmp_path) == hashes_of_the_checkout()
-    assert outdated_by("everyrank/cli.py") == set()
+    assert outdated_by("everyrank/tools/cli.py") == set()
     by_doctor = outdated_by("everyrank/doctor/report.py")
     assert "slurm" in by_doctor and all(catalog.find(name).is_recipe for name in by_doctor)
-    assert {"language_model", "slurm"} <= outdated_by("everyrank/gpus.json")
+    assert {"language_model", "slurm"} <= outdated_by("everyrank/gpus/specs.json")
     assert "ddp" not in outdated_by("everyrank/training/checkpoints.py")
     assert outdated_by("everyrank/launch/rank.py") >= set(harness.NAMES)
 

@@ -19,9 +19,9 @@ from benchmarks.measure import Result, watched
 from benchmarks.verify.bugs import BUGS
 from benchmarks.verify.case import FRAMEWORKS, Case
 from benchmarks.verify.correct import CORRECT
-from everyrank import devices
-from everyrank.checks import Check
-from everyrank.equivalence.script import cli
+from everyrank.launch import devices
+from everyrank.runtime.checks import Check
+from everyrank.tools.verify.script import cli
 
 RESULTS = Path(__file__).parent / "results.json"
 _SMOLLM2 = """

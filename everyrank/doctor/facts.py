@@ -15,9 +15,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from everyrank import cuda_builds
 from everyrank.doctor import network
 from everyrank.doctor.jobs import RankInfo
+from everyrank.launch import cuda_builds
 
 #: Variables that change what goes over the wire, so that ranks which differ may hang.
 MUST_AGREE = ("NCCL_ALGO", "NCCL_PROTO", "NCCL_NET", "NCCL_IB_DISABLE", "TORCH_DISTRIBUTED_DEBUG")

@@ -20,10 +20,9 @@ from typing import Any
 
 import cloudpickle
 
-from everyrank import devices
 from everyrank.errors import RankFailure, Stopped, printable
+from everyrank.launch import devices, server, store
 from everyrank.launch import rank as rank_side
-from everyrank.launch import server, store
 from everyrank.launch.blame import Died, Outcome, blame, is_at_fault
 from everyrank.launch.rank import Raised, Returned, Stuck, Unlogged
 from everyrank.launch.waiting import Waited, timeout_line

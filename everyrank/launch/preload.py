@@ -18,7 +18,7 @@ try:
     import torch.distributed.checkpoint
     import torch.distributed.pipelining  # noqa: F401
 
-    import everyrank.run  # noqa: F401
+    import everyrank.launch.rank  # noqa: F401
 finally:
     gc.freeze()
     gc.enable()

@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from everyrank import training
-from everyrank.checks import max_difference
 from everyrank.recipes.workload import Workload, files_under
-from everyrank.run import Run
+from everyrank.runtime.checks import max_difference
+from everyrank.runtime.run import Run
 
 _FOLDER, _FROM_FILE, _DIRECT = "rehearsals", "from-file", "direct"
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from everyrank.errors import BadInput
-from everyrank.ownership import RECORD
 from everyrank.recipes import kinds
+from everyrank.runtime.ownership import RECORD
 
 MAX_FILES, MAX_BYTES = 2000, 2**25
 #: A recipe writes this file, so a folder that has one holds an earlier job.

@@ -11,7 +11,7 @@ from everyrank.recipes.project import Project
 from everyrank.recipes.rehearsal import reserve_rehearsals
 from everyrank.recipes.selection import JOB_NOTE
 from everyrank.recipes.workload import Workload, files_under
-from everyrank.run import Run
+from everyrank.runtime.run import Run
 
 #: The folder that holds a job's copy of the code. `code` would hide a module of Python's own.
 PROGRAM = "program"

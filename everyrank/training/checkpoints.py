@@ -26,7 +26,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from everyrank.errors import BadInput, Stopped
-from everyrank.ownership import OwnFiles
+from everyrank.runtime.ownership import OwnFiles
 from everyrank.training.folder import is_writer
 from everyrank.training.history import LOG
 

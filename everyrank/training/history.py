@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from everyrank.launch import environ
-from everyrank.run import Run
+from everyrank.runtime.run import Run
 
 LOG = "metrics.jsonl"
 _POINTS = 2000

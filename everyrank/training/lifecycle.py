@@ -12,10 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn, Protocol
 
-from everyrank import excepthook, startup
 from everyrank.errors import BadInput, Stopped
 from everyrank.launch import output, server
-from everyrank.run import Run
+from everyrank.runtime import excepthook, startup
+from everyrank.runtime.run import Run
 from everyrank.training import folder
 from everyrank.training.cache import default_cache
 from everyrank.training.config import AnyConfig, Config

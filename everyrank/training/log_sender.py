@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from typing import IO
 
-from everyrank.run import Run
+from everyrank.runtime.run import Run
 from everyrank.training import trackers
 from everyrank.training.history import LOG
 

@@ -10,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from everyrank.launch.output import Tolerant
-from everyrank.run import Run
+from everyrank.runtime.run import Run
 from everyrank.training.config import Config
 from everyrank.training.history import LOG, rewind_log
 from everyrank.training.log_sender import LogSender

@@ -11,7 +11,7 @@ from typing import Any
 
 from everyrank.errors import BadInput
 from everyrank.launch import environ, exchange
-from everyrank.run import Run
+from everyrank.runtime.run import Run
 from everyrank.training import changed_flags, trackers
 from everyrank.training.checkpoints import (
     EXPORT,

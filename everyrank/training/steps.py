@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from everyrank.launch.server import STOP_SIGNALS, on_stop_signals
-from everyrank.run import Run
+from everyrank.runtime.run import Run
 from everyrank.training.checkpoints import Checkpoints
 from everyrank.training.config import Config
 from everyrank.training.progress import Progress

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 from urllib.parse import quote
 
-from everyrank.run import Run
+from everyrank.runtime.run import Run
 
 _PROJECT = "everyrank"
 #: Each step's numbers.

@@ -12,7 +12,7 @@ from safetensors.torch import save
 
 from everyrank import huggingface
 from everyrank.data import text
-from everyrank.ownership import replacing
+from everyrank.runtime.ownership import replacing
 
 TEMPLATE = (
     "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from everyrank import BadInput, devices, training
+from everyrank import BadInput, training
 from everyrank.data import images, labels, pixels
 from everyrank.data.rows import DEFAULTS, Options
 from everyrank.data.summary import EXAMPLES, Summary, file_names, listed
+from everyrank.launch import devices
 from settings import Config
 
 MAX_FILES = 2_000_000

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from everyrank import Run, plots, training
 from everyrank.errors import printable
-from everyrank.ownership import replacing
+from everyrank.runtime.ownership import replacing
 
 CONFUSION = "confusion.csv"
 _SHOWN = 20

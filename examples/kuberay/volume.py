@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from everyrank import recipes
-from everyrank.ownership import OwnFiles
+from everyrank.runtime.ownership import OwnFiles
 
 
 def program_folder(out: Path) -> Path:

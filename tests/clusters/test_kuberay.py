@@ -14,7 +14,8 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from everyrank import devices, max_difference, recipes, training
+from everyrank import max_difference, recipes, training
+from everyrank.launch import devices
 from tests import harness, records
 from tests.clusters import shell
 from tests.clusters.kubernetes import Rejected, api_server

@@ -10,7 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
-from everyrank import devices, max_difference
+from everyrank import max_difference
+from everyrank.launch import devices
 from tests import harness, processes, records
 from tests.clusters import shell
 from tests.clusters.slurm import NODES, Job, cluster

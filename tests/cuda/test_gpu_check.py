@@ -10,7 +10,7 @@ import pytest
 
 from _ext import evidence, gpu_benchmarks
 from everyrank import BadInput, catalog
-from everyrank.gpu_check import importing, schedule
+from everyrank.tools.gpu_check import importing, schedule
 from tests import harness, processes
 from tests.cuda import standin
 from tests.finetune import models

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from everyrank import BadInput, catalog
-from everyrank.gpu_check.programs import ranks_on_gpus
+from everyrank.tools.gpu_check.programs import ranks_on_gpus
 from tests import harness, processes, records
 from tests.cuda import standin
 from tests.trainers import runs, test_template

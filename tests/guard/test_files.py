@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from everyrank.guard import Guard, describe, native_files
+from everyrank.tools.guard import Guard, describe, native_files
 from tests.guard.twins import (
     SCRIPTS,
     assert_same_as_unguarded,

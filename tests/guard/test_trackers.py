@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from everyrank.guard import Guard
+from everyrank.tools.guard import Guard
 from tests import processes
 from tests.guard.twins import guarded, project, script_file, snapshot
 

@@ -6,13 +6,13 @@ import sys
 import textwrap
 from pathlib import Path
 
-from everyrank.guard import Guard
+from everyrank.tools.guard import Guard
 from tests import processes
 
 SCRIPTS = Path(__file__).parent / "scripts"
 _ENTER = """
 import runpy, sys
-from everyrank.guard import Guard
+from everyrank.tools.guard import Guard
 {preload}
 {guard!r}.enter({rank})
 del sys.argv[0]

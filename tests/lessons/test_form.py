@@ -5,7 +5,7 @@ import re
 import pytest
 
 from everyrank import catalog
-from everyrank.puzzle.catalog import puzzles
+from everyrank.tools.puzzle.catalog import puzzles
 
 LESSONS = [program for program in catalog.programs() if program.folder.parent.name != "examples"]
 

@@ -4,8 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from everyrank import devices
-from everyrank.launch import local
+from everyrank.launch import devices, local
 from tests import harness
 from tests.harness import Break, Lesson
 

@@ -71,7 +71,7 @@ def test_without_the_token_count_the_snippet_fails_in_pytest_with_the_report(tmp
     assert status == 1, output
     assert "WRONG: with dropout frozen" in output
     assert "Likely cause: a mean of the ranks' means" in output
-    assert "equivalence/" not in output  # no frame of ours stands between the test and the report
+    assert "tools/verify/" not in output  # no frame of ours stands between the test and the report
 
 
 @pytest.mark.full

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from everyrank.puzzle import catalog
-from everyrank.puzzle.grading import (
+from everyrank.tools.puzzle import catalog
+from everyrank.tools.puzzle.grading import (
     FINISHES,
     MEMORY,
     OUTPUT,

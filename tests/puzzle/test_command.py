@@ -11,7 +11,7 @@ import pytest
 
 from _ext import package, puzzles
 from everyrank import catalog as programs
-from everyrank.puzzle import catalog, main
+from everyrank.tools.puzzle import catalog, main
 from tests import processes
 from tests.browsing import SITE
 
@@ -116,7 +116,7 @@ def test_the_wheel_carries_the_puzzles(tmp_path):
     package._build_wheel(programs.ROOT, tmp_path)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(installed := tmp_path / "installed")
     for puzzle in PUZZLES:
-        files = (installed / "everyrank/puzzle/puzzles" / puzzle.name).iterdir()
+        files = (installed / "everyrank/tools/puzzle/puzzles" / puzzle.name).iterdir()
         assert {path.name for path in files} == {"train.py", "puzzle.toml"}
     command = ["-m", "everyrank", "puzzle", "12", tmp_path / "mine"]
     status, output = processes.python(*command, cwd=installed)  # -m looks there first

@@ -6,8 +6,8 @@ import re
 import pytest
 
 from everyrank import catalog as programs
-from everyrank import puzzle as command
-from everyrank.puzzle import catalog, folder, grading, running
+from everyrank.tools import puzzle as command
+from everyrank.tools.puzzle import catalog, folder, grading, running
 from tests import processes
 from tests.puzzle.attempts import AS_GIVEN, LAZY, RIGHT
 

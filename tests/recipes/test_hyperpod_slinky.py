@@ -5,8 +5,9 @@ import re
 import pytest
 import yaml
 
-from everyrank import BadInput, catalog, cli
+from everyrank import BadInput, catalog
 from everyrank.recipes import slurm
+from everyrank.tools import cli
 from tests import processes
 from tests.harness import Break, Lesson
 from tests.recipes import test_slurm

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from everyrank import BadInput, catalog, cli
+from everyrank import BadInput, catalog
+from everyrank.tools import cli
 from tests import harness, processes
 from tests.recipes.scripts import NANO_FLAGS, PRIVATE, TOKEN, files_with, like_nanogpt, project
 from tests.recipes.test_workloads import RECIPES, shipped

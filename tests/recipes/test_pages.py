@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from sphinx_gallery.py_source_parser import split_code_and_text_blocks
 
-from everyrank import catalog, cli
+from everyrank import catalog
+from everyrank.tools import cli
 from tests import harness, processes
 from tests.recipes.scripts import project
 from tests.recipes.test_hyperpod_slinky import KEY

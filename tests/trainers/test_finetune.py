@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from everyrank import BadInput, catalog, max_difference
-from everyrank.gpu_check import against_trl
+from everyrank.tools.gpu_check import against_trl
 from tests import harness, outside, processes
 from tests.finetune import models
 from tests.finetune.models import NAME

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from everyrank import BadInput, RankFailure
-from everyrank.ownership import RECORD
+from everyrank.runtime.ownership import RECORD
 from tests import harness
 from tests.data.saving import picture, save
 from tests.grpo.runs import QUICK

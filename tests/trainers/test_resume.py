@@ -14,7 +14,7 @@ import torch
 
 import everyrank
 from everyrank import max_difference
-from everyrank.ownership import RECORD
+from everyrank.runtime.ownership import RECORD
 from tests import harness, processes
 from tests.trainers import runs
 from tests.trainers.runs import assert_identical, cut_back, saved_steps, train

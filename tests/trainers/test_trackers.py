@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from everyrank import BadInput
-from everyrank.ownership import RECORD
+from everyrank.runtime.ownership import RECORD
 from everyrank.training import log_sender, trackers
 from tests import processes
 from tests.trainers import runs

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, TensorDataset
 
 from everyrank import BadInput, RankFailure, catalog
-from everyrank.equivalence import VerificationFailed, verify
+from everyrank.tools.verify import VerificationFailed, verify
 from tests import processes
 from tests.verify.samples import (
     Net,
@@ -108,7 +108,7 @@ def test_an_error_or_a_hang_names_the_process_and_the_line(case):
     options, message = FAILING[case]
     with pytest.raises(RankFailure, match=f"(?s){message}") as caught:
         judged(**options, timeout=2 if "hangs" in case else 30)
-    assert not re.search("equivalence|multiprocessing|rank.py", str(caught.value))
+    assert not re.search("tools/verify|multiprocessing|rank.py", str(caught.value))
 
 
 def misspelt_plan(model):

@@ -14,7 +14,7 @@ from benchmarks.verify import RESULTS, judge
 from benchmarks.verify.bugs import BUGS
 from benchmarks.verify.case import FRAMEWORKS, LOSS, UPDATE, Case, in_loop
 from benchmarks.verify.correct import CORRECT
-from everyrank.equivalence.script import cli
+from everyrank.tools.verify.script import cli
 from tests import processes
 from tests.verify.samples import full
 
@@ -96,7 +96,7 @@ def test_a_script_that_fails_gets_its_own_traceback(verify):
     assert status == 1
     assert "KeyError: 'labels'" in output
     assert 'train.py", line' in output
-    assert "equivalence" not in output
+    assert "tools/verify" not in output
 
 
 @full

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from benchmarks.verify.case import Case, in_loop
-from everyrank.equivalence.arithmetic import Mode
-from everyrank.equivalence.script import cli
-from everyrank.equivalence.script.running import Script
+from everyrank.tools.verify.arithmetic import Mode
+from everyrank.tools.verify.script import cli
+from everyrank.tools.verify.script.running import Script
 from tests.guard.twins import project, snapshot
 from tests.verify import samples
 from tests.verify.samples import full

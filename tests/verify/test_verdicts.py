@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
 from everyrank import BadInput
-from everyrank.equivalence import memory
-from everyrank.equivalence.gaps import share
+from everyrank.tools.verify import memory
+from everyrank.tools.verify.gaps import share
 from tests import processes
 from tests.verify.samples import Net, Through, adam, entropy, full, judged, stepping
 

@@ -1,0 +1,193 @@
+"""The programs: where they are, what they say of themselves, and in which order to read them."""
+
+import hashlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from everyrank import sources
+from everyrank.errors import BadInput
+
+PACKAGE = Path(__file__).parents[1]
+#: A wheel carries the programs inside the package. A checkout has them beside it.
+ROOT = PACKAGE / "programs" if (PACKAGE / "programs").is_dir() else PACKAGE.parent
+#: Each folder of programs, with the folder of its pages on the site.
+GALLERIES = {
+    "intermediate_source": "intermediate",
+    "advanced_source": "advanced",
+    "examples": "recipes",
+}
+#: The reading order. A program that is not named here follows those that are.
+ORDER = (
+    "gpu_training",
+    "ddp",
+    "collectives",
+    "ddp_internals",
+    "distributed_data",
+    "batch_size",
+    "fsdp",
+    "checkpointing",
+    "pretrained",
+    "lora",
+    "out_of_memory",
+    "frameworks",
+    "tensor_parallel",
+    "pipeline_parallel",
+    "context_parallel",
+    "expert_parallel",
+    "parallel_3d",
+    "rpc_ddp_tutorial",
+    "sharded_embeddings",
+    "fault_tolerance",
+    "gradient_allreduce",
+    "grpo",
+    "silent_bugs",
+    "verify_your_model",
+    "numerics",
+    "hangs",
+    "slow_steps",
+    "scaling_plan",
+    "image_classifier",
+    "language_model",
+    "finetune",
+    "grpo_math",
+    "torchrun_template",
+    "slurm",
+    "hyperpod_slinky",
+    "kuberay",
+    "sagemaker",
+)
+_NOT_SOURCE = ("__pycache__", "runs")
+
+
+@dataclass(frozen=True)
+class Program:
+    folder: Path
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def main(self) -> Path:
+        return self.folder / "main.py"
+
+    @property
+    def title(self) -> str:
+        return self._readme()[0].splitlines()[0]
+
+    @property
+    def summary(self) -> str:
+        return " ".join(self._readme()[1].split())
+
+    def _readme(self) -> list[str]:
+        return (self.folder / "README.rst").read_text(encoding="utf-8").strip().split("\n\n")
+
+    def files(self) -> list[Path]:
+        return _files(self.folder)
+
+    @property
+    def is_one_file(self) -> bool:
+        """``main.py`` is the whole program. A ``minimal.py`` beside it is a script of its own."""
+        return {path.name for path in self.files()} <= {"main.py", "minimal.py", "README.rst"}
+
+    @property
+    def minimal(self) -> Path | None:
+        """A lesson's short version, in plain PyTorch."""
+        path = self.folder / "minimal.py"
+        return path if path.is_file() and self.is_one_file else None
+
+    @property
+    def is_trainer(self) -> bool:
+        """It takes the flags of guides/trainers.md. A reader's copy does too."""
+        return "everyrank.training" in sources.imported_by(self.main) and not self.is_recipe
+
+    @property
+    def is_recipe(self) -> bool:
+        """It writes a cluster's job for a trainer or a script."""
+        return "everyrank.recipes" in sources.imported_by(self.main)
+
+    @property
+    def is_cpu_only(self) -> bool:
+        return "cpu_only=True" in self.main.read_text(encoding="utf-8")
+
+    @property
+    def is_template(self) -> bool:
+        """A plain torchrun script, outside the program contract. The site does not run it."""
+        return self.name.endswith("_template")
+
+    def forget_siblings(self) -> None:
+        """Let the next program in this interpreter import its own modules of the same names."""
+        for path in self.folder.glob("*.py"):
+            if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):
+                del sys.modules[path.stem]
+
+    @contextmanager
+    def importable(self) -> Iterator[None]:
+        """Let its sibling files be imported, in place of any modules of the same names."""
+        names = [path.stem for path in self.folder.glob("*.py")]
+        hidden = {name: sys.modules.pop(name) for name in names if name in sys.modules}
+        sys.path.insert(0, str(self.folder))
+        try:
+            yield
+        finally:
+            sys.path.remove(str(self.folder))
+            self.forget_siblings()
+            sys.modules.update(hidden)
+
+    def sources(self) -> dict[str, Path]:
+        """All that decides what the program does, by names that are the same in a wheel.
+
+        That is its own files, the trainers' if it is a recipe, and what they import from here.
+        """
+        beside = [Program(main.parent) for main in self.folder.parent.glob("*/main.py")]
+        trainers = [other for other in beside if self.is_recipe and other.is_trainer]
+        own = [path for program in (self, *trainers) for path in program.files()]
+        own = [path for path in own if path != self.minimal]
+        # A new page changes this module, and no program's result. None of ours needs the adapters.
+        used = sources.used_by(own, skip=[__name__])
+        named = {path.relative_to(self.folder.parent).as_posix(): path for path in own}
+        named |= {path.relative_to(PACKAGE.parent).as_posix(): path for path in used}
+        return {name: path for name, path in named.items() if not path.name.startswith("README")}
+
+    def source_hash(self) -> str:
+        digest = hashlib.sha256()
+        for name, path in sorted(self.sources().items()):
+            digest.update(name.encode())
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
+        return digest.hexdigest()[:16]
+
+
+def _files(folder: Path) -> list[Path]:
+    found = []
+    for path in sorted(folder.iterdir(), key=lambda path: path.name):
+        if not path.name.startswith(".") and path.name not in _NOT_SOURCE:
+            found += _files(path) if path.is_dir() else [path]
+    return found
+
+
+def programs(root: Path = ROOT) -> list[Program]:
+    """Every program folder, in reading order."""
+    folders = [path for gallery in GALLERIES for path in sorted(root.glob(f"{gallery}/*/"))]
+    found = [Program(p) for p in folders if p.is_dir() and p.name not in _NOT_SOURCE and _files(p)]
+    return sorted(found, key=lambda p: ORDER.index(p.name) if p.name in ORDER else len(ORDER))
+
+
+def find(name: str) -> Program:
+    """The program of that name. Letter case, dashes and the gallery's folder do not matter."""
+    known = {program.name: program for program in programs()}
+    wanted = Path(name).name.lower().replace("-", "_")
+    if wanted not in known:
+        raise BadInput(f"there is no program {name!r}. There are: {', '.join(known)}.")
+    return known[wanted]
+
+
+def main_file(name: str) -> Path:
+    """The file at that path, the ``main.py`` of that folder, or else that program's."""
+    path = Path(name).expanduser()
+    for file in (path, path / "main.py"):
+        if file.is_file():
+            return file.absolute()
+    return find(name).main

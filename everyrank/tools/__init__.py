@@ -1,0 +1,1 @@
+"""What only the ``everyrank`` command uses. Nothing outside this folder imports it."""

@@ -1,0 +1,211 @@
+"""The language model's speed beside a plain loop's, its peak memory beside the planner's, and the
+fine-tuning trainer beside TRL.
+
+A benchmark's record has ``rows``. Each is a ``measure``, with ``ours`` and a ``baseline``.
+"""
+
+import argparse
+import hashlib
+import importlib.util
+import json
+import os
+import re
+import shlex
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from everyrank import catalog, flags, huggingface, plan
+from everyrank.plan import commands
+from everyrank.plan.tables import PRESETS
+from everyrank.tools.gpu_check import against_trl
+from everyrank.tools.gpu_check.archive import Result
+from everyrank.tools.gpu_check.programs import failure
+from everyrank.tools.gpu_check.runner import Completed, Runner
+
+TRAINER = "language_model"
+#: The presets' largest, which a smaller GPU halves until the planner says that it fits.
+_MICRO_BATCH = 32
+_LAYOUTS = {
+    "1 rank": plan.Layout(),
+    "1 rank, activation checkpointing": plan.Layout(activation_checkpointing=True),
+    "FSDP on 2 ranks": plan.Layout(fsdp=2),
+    "tensor parallelism on 2 ranks": plan.Layout(tp=2),
+}
+
+
+def source_hash(name: str) -> str:
+    """Of the trainer, of this file, and of what the benchmark compares the trainer with."""
+    here = catalog.PACKAGE / "gpu_check"
+    trainer, other = {
+        "mfu": (TRAINER, here / "baseline.py"),
+        "memory": (TRAINER, catalog.PACKAGE / "plan" / "footprint.py"),
+        "trl": (against_trl.TRAINER, here / "against_trl.py"),
+    }[name]
+    sources = (here / "benchmarks.py").read_bytes() + other.read_bytes()
+    return hashlib.sha256(catalog.find(trainer).source_hash().encode() + sources).hexdigest()[:16]
+
+
+def baseline_sizes(job: plan.Job) -> dict[str, Any]:
+    return {
+        "vocabulary": job.model.vocabulary,
+        "hidden_size": job.model.width,
+        "layers": job.model.layers,
+        "heads": job.model.heads,
+        # Two matrices of this size have as many weights as SwiGLU's three.
+        "intermediate_size": 3 * job.model.hidden // 2,
+        "context": job.context,
+    }
+
+
+def mfu(runner: Runner) -> Result:
+    options = parse_flags("mfu", runner.flags)
+    job = _job(runner, options)
+    layout = _fit(runner, job, plan.Layout())
+    compiling = "--compile" if options.compile else "--no-compile"
+    done = _train(runner, job, layout, "--steps", options.steps, compiling)
+    if done.status != 0:
+        return failure("mfu", done.error)
+    metrics = done.record["metrics"]
+    speed = metrics["tokens_per_second"]
+    settings = baseline_sizes(job) | {
+        "batch": job.batch,
+        "micro_batch": layout.micro_batch,
+        "precision": job.precision,
+        "compiled": options.compile,
+        "steps": options.steps,
+    }
+    plain = runner.python("-m", "everyrank.tools.gpu_check.baseline", json.dumps(settings))
+    found = re.search(r"^(\S+) tokens a second$", plain.output, re.M)
+    baseline = float(found[1]) if found and plain.status == 0 else None
+    setting = f"{job.preset} preset in {job.precision}, micro-batch {layout.micro_batch}"
+    setting += "" if options.compile else ", not compiled"
+    rows = [_row(f"tokens a second: {setting}", speed, baseline)]
+    note = f"{speed:,.0f} tokens a second"
+    if "mfu" in metrics:  # the GPU's peak is known. Both models take the same operations a token.
+        percent = 100 * metrics["mfu"]
+        rows.append(_row("MFU, in percent", percent, baseline and percent * baseline / speed))
+        note += f" (MFU {percent:.1f}%)"
+    if baseline is None:
+        return _result(runner, "mfu", "partial", f"{note}. The plain loop: {plain.error}", rows)
+    note += f", {speed / baseline:.2f} times the plain loop's"
+    return _result(runner, "mfu", "passed", note, rows)
+
+
+def memory(runner: Runner) -> Result:
+    job = _job(runner, parse_flags("memory", runner.flags))
+    rows, errors = [], []
+    for label, layout in _LAYOUTS.items():
+        if runner.out_of_time:
+            errors.append(f"{label}: no time was left")
+            continue
+        layout = _fit(runner, job, layout)
+        # Every step of two or more micro-batches has the same peak. The planner omits compiling.
+        short = replace(job, batch=2 * layout.micro_batch * layout.fsdp)
+        done = _train(runner, short, layout, "--steps", 2, "--no-compile")
+        if done.status != 0:
+            errors.append(f"{label}: {done.error}")
+            continue
+        setting = f"{job.preset} preset, {label}, micro-batch {layout.micro_batch}"
+        estimate = plan.memory(short, layout).total
+        measured = done.record["metrics"]["peak_memory_bytes"]
+        rows.append(_row(f"peak MB: {setting}", estimate / 1e6, measured / 1e6))
+    if not rows:
+        return failure("memory", errors[0])
+    ratios = ", ".join(f"{row['ours'] / row['baseline']:.2f}" for row in rows)
+    note = "; ".join([f"the planner's estimate over the measured peak: {ratios}", *errors])
+    return _result(runner, "memory", "partial" if errors else "passed", note, rows)
+
+
+def trl(runner: Runner) -> Result:
+    if not all(map(importlib.util.find_spec, ("trl", "peft"))):
+        return failure("trl", "the comparison needs a package: pip install trl peft")
+    options, folder = parse_flags("trl", runner.flags), runner.scratch
+    files = against_trl.cut_rows(options.data or against_trl.write_rows(folder), folder)
+    model = options.model or against_trl.write_model(folder)
+    precision, rows, speeds = runner.machine.precision, [], []
+    for lora, label in ((16, "LoRA"), (0, "full fine-tune")):
+        job = against_trl.Workload(model, *files, lora, options.steps, "cuda", precision)
+        out = folder / f"lora-{lora}"
+        done = runner.python(catalog.find(against_trl.TRAINER).main, "--out", out, *job.flags())
+        if done.status == 0:
+            done = runner.python(*job.trl_arguments(), CUDA_VISIBLE_DEVICES=_first_gpu())
+        if done.status != 0:
+            return failure("trl", f"{label}: {done.error}")
+        ours, theirs = against_trl.read_ours(out), json.loads(done.output.splitlines()[-1])
+        setting = f"{label} in {precision}" + ", other model" * bool(options.model)
+        setting += ", other data" * bool(options.data)
+        rows.append(_row(f"ms a step: {setting}", 1e3 * ours["seconds"], 1e3 * theirs["seconds"]))
+        rows.append(
+            _row(f"peak MB: {setting}", ours["peak_bytes"] / 1e6, theirs["peak_bytes"] / 1e6)
+        )
+        speeds.append(f"{label} {theirs['seconds'] / ours['seconds']:.2f} times as fast as TRL")
+    return _result(runner, "trl", "passed", ", ".join(speeds), rows)
+
+
+def _first_gpu() -> str:
+    """Given several, TRL would use them all."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+
+
+BENCHMARKS = {"mfu": mfu, "memory": memory, "trl": trl}
+
+
+def parse_flags(name: str, words: list[str]) -> argparse.Namespace:
+    parser = flags.Parser(prog=name, add_help=False)
+    if name == "trl":
+        parser.add_argument("--model", type=lambda name: str(huggingface.model_folder(name)))
+        parser.add_argument("--data", type=Path)
+        parser.add_argument("--steps", type=flags.number(int, 2, 100), default=20)
+        return parser.parse_args(words)
+    # The plain loop has no grouped-query attention, so it would do more work.
+    presets = [key for key, row in PRESETS.items() if row["kv_heads"] == row["heads"]]
+    parser.add_argument("--preset", choices=presets, default="gpu")
+    if name == "mfu":
+        parser.add_argument("--steps", type=flags.number(int, 3, 100), default=20)
+        parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
+    return parser.parse_args(words)
+
+
+def _job(runner: Runner, options: argparse.Namespace) -> plan.Job:
+    job = plan.preset(options.preset)
+    return replace(job, optimizer="adamw", precision=runner.machine.precision)
+
+
+def _fit(runner: Runner, job: plan.Job, layout: plan.Layout) -> plan.Layout:
+    sharing = -(-layout.fsdp * layout.tp // runner.machine.gpus)
+    room = 0.8 * runner.machine.gpu_bytes / sharing
+    layout = replace(layout, micro_batch=_MICRO_BATCH)
+    while layout.micro_batch > 1 and plan.memory(job, layout).total > room:
+        layout = replace(layout, micro_batch=layout.micro_batch // 2)
+    return layout
+
+
+def _train(runner: Runner, job: plan.Job, layout: plan.Layout, *more: object) -> Completed:
+    """Run the command that the planner prints, which reads only the number of the GPUs."""
+    ranks = layout.fsdp * layout.tp
+    command = commands.command(job, layout, plan.cluster("H100", ranks))
+    assert command is not None
+    planned = shlex.split(command.removeprefix(f"everyrank run {TRAINER}"))
+    share = ["--share-gpus"] if ranks > runner.machine.gpus else []
+    return runner.program(
+        catalog.find(TRAINER), *planned, *share, "--sample", 0, "--no-prove", *more
+    )
+
+
+def _row(measure: str, ours: float, baseline: float | None) -> dict[str, Any]:
+    return {"measure": measure, "ours": ours, "baseline": baseline}
+
+
+def _result(
+    runner: Runner, name: str, status: str, note: str, rows: list[dict[str, Any]]
+) -> Result:
+    record = {
+        "date": datetime.now(UTC).date().isoformat(),
+        "torch": runner.machine.torch,
+        "hardware": runner.machine.hardware,
+        "rows": rows,
+        "source_hash": source_hash(name),
+    }
+    return Result(name, status, note, record)

@@ -1,0 +1,102 @@
+"""Running somebody's script so that it changes none of their files, and tells no tracker.
+
+The launching process makes a guard for each run, and each rank enters it before the script starts::
+
+    guard = Guard.create(scratch / "run1")
+    ...  # in each rank: guard.enter(rank)
+    guard.changes().saved
+
+The script's writes, renames and deletes go to a copy-on-write overlay in the guard's folder, which
+the ranks and their Python children share. This protects from accidents. It is no sandbox: other
+programs, and native code that ``native_files.py`` does not list, reach the real files.
+"""
+
+import json
+import multiprocessing.util
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from everyrank.errors import BadInput
+from everyrank.launch import server
+from everyrank.tools.guard import (
+    changes,
+    hub,
+    native_files,
+    overlay,
+    patching,
+    python_files,
+    trackers,
+)
+from everyrank.tools.guard.changes import Changes, Saved, describe
+from everyrank.tools.guard.view import View
+
+__all__ = ["Changes", "Guard", "Saved", "describe"]
+
+#: It tells a child process its guard and its rank.
+_VARIABLE = "EVERYRANK_GUARD"
+_entered = False
+
+
+@dataclass(frozen=True)
+class Guard:
+    folder: str
+    #: The folders in which writes stay real.
+    direct: tuple[str, ...]
+
+    @classmethod
+    def create(cls, folder: Path, direct: Iterable[Path] = ()) -> "Guard":
+        """The caller deletes the new ``folder`` in the end. ``direct`` has its own, as for logs."""
+        if sys.platform == "win32":
+            raise BadInput("your files can be guarded on Linux and macOS only. Run this in WSL.")
+        folder = folder.resolve()
+        for name in ("cached", "staging", "temp"):
+            (folder / name).mkdir(parents=True)
+        (folder / "journal").touch()
+        overlay.show_through("/", View(str(folder)).upper_root)
+        # The ranks inherit this temporary folder, in which multiprocessing binds its sockets.
+        server.keep_socket_paths_short()
+        sockets = multiprocessing.util.get_temp_dir()
+        return cls(str(folder), tuple(str(each.resolve()) for each in [*direct, Path(sockets)]))
+
+    def enter(self, rank: int) -> None:
+        """Guard this process for the rest of its life, with the Python processes that it starts."""
+        _install(self.folder, list(self.direct), rank)
+
+    def changes(self) -> Changes:
+        """Call it outside the guard, after the run."""
+        return changes.read(Path(self.folder))
+
+
+def enter_that_of_parent() -> None:
+    if _VARIABLE in os.environ:
+        _install(*json.loads(os.environ[_VARIABLE]))
+
+
+def _install(folder: str, direct: list[str], rank: int) -> None:
+    global _entered
+    if _entered:  # a guarded script has started a tool that guards: the first guard holds
+        return
+    _entered = True
+    temp = f"{folder}/temp"
+    sys.dont_write_bytecode = True
+    os.environ[_VARIABLE] = json.dumps([folder, direct, rank])
+    startup, path = str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH", "")
+    if startup not in path.split(os.pathsep):
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, path]))
+
+    def in_our_temp(original: Any, prefix: Any, suffix: Any, dir: Any) -> Any:
+        """Temporary files are real, for compilers and sockets, and go with the guard's folder."""
+        prefix, suffix, default, kind = original(prefix, suffix, dir)
+        ours = os.fsencode(temp) if kind is bytes else temp
+        return prefix, suffix, ours if dir is None else default, kind
+
+    patching.wrap("tempfile", "_sanitize_params", in_our_temp)
+    files = overlay.Overlay(folder, direct, rank)
+    python_files.install(files)
+    native_files.install(files)
+    trackers.install(f"{temp}/trackers{rank}")
+    hub.install()

@@ -1,0 +1,130 @@
+"""The flags and the output of `everyrank verify`."""
+
+import argparse
+import dataclasses
+import json
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+
+from everyrank import flags
+from everyrank.errors import BadInput, RankFailure
+from everyrank.launch import devices, environ
+from everyrank.launch.output import Tolerant
+from everyrank.tools import guard
+from everyrank.tools.verify import verdicts
+from everyrank.tools.verify.api import MAX_RANKS
+from everyrank.tools.verify.batches import MAX_STEPS
+from everyrank.tools.verify.report import Verification
+from everyrank.tools.verify.script import stopping
+from everyrank.tools.verify.script.running import Script
+
+DEFAULT_STEPS = 5
+
+
+def main(argv: list[str]) -> int:
+    """Returns 1 if the script is wrong or fails, and 2 if it cannot be run or compared."""
+    out, args = Tolerant(sys.stdout), None
+    try:
+        args = _parse(argv)
+        report, answered = verify_script(args)
+    except (BadInput, RankFailure) as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        if args and args.json:
+            nothing = dict.fromkeys(["verdict", "step", "parameter", "cause"])
+            print(json.dumps({**nothing, "error": str(error)}), file=out, flush=True)
+        return error.status
+    fields = dataclasses.asdict(dataclasses.replace(report, differences=()))
+    del fields["differences"]
+    print(json.dumps(fields) if args.json else report, file=out, flush=True)
+    return 2 if not answered else int(not report)
+
+
+def verify_script(args: argparse.Namespace) -> tuple[Verification, bool]:
+    placement = devices.choose("the script", args.device, args.nproc, gpu_per_rank=True)
+    where = "GPUs" if placement.device_type == "cuda" else "the CPU"
+    print(
+        f"Running {args.script} on {args.nproc} ranks, on {where}: {placement.reason}. It may run "
+        "several times. Its writes go to a scratch folder, and its trackers are off.",
+        file=sys.stderr if args.json else Tolerant(sys.stdout),
+        flush=True,
+    )
+    with (
+        tempfile.TemporaryDirectory(prefix="everyrank-") as scratch,
+        stopping.ending_all_when_interrupted(Path(scratch)),
+    ):
+        script = Script(
+            argv=[args.script, *args.flags],
+            reference_flags=args.reference or (),
+            nproc=args.nproc,
+            steps=args.steps or DEFAULT_STEPS,
+            may_go_on=args.steps is None,
+            device_type=placement.device_type,
+            ignore=args.ignore,
+            timeout=args.timeout,
+            show_output=args.show_output,
+            scratch=Path(scratch),
+        )
+        report, answered = verdicts.judge_script(script, script.steps, args.reference is not None)
+    notes = (*report.notes, *guard.describe(run.changes for run in script.runs))
+    return dataclasses.replace(report, notes=notes), answered
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).lower()) from None
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = flags.Parser(
+        prog="everyrank verify",
+        description="Run an unchanged torchrun script for a few steps, and look for silent faults.",
+        epilog='example: everyrank verify --reference="--batch-size 16" train.py --batch-size 8',
+    )
+    add = parser.add_argument
+    add("--nproc", type=flags.number(int, 2, MAX_RANKS), default=2, help="ranks (default: 2)")
+    add(
+        "--steps",
+        type=flags.number(int, 1, MAX_STEPS),
+        help=f"optimizer steps (default: {DEFAULT_STEPS}, and on to the end of a short epoch)",
+    )
+    add(
+        "--reference",
+        type=_words,
+        metavar="FLAGS",
+        help="also run it on one rank with these flags appended, and compare the two. They must "
+        "give one rank the batch of all the ranks together. Write it with an equals sign",
+    )
+    add(
+        "--device",
+        choices=("auto", "cpu", "cuda"),
+        default="auto",
+        help="auto: a GPU for each rank, if there is",
+    )
+    add(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="parameters or buffers that are meant to differ, such as '*.experts.*'",
+    )
+    add(
+        "--timeout",
+        type=flags.number(float, 1, 86_400),
+        default=300,
+        help="seconds that it may take to reach the next backward pass (default: 300)",
+    )
+    add("--show-output", action="store_true", help="pass on what the script prints")
+    add("--json", action="store_true", help="print the report as one line of JSON")
+    add("script", metavar="SCRIPT")
+    add("flags", nargs=argparse.REMAINDER, metavar="FLAGS", help="the script's own flags")
+    args = parser.parse_args(argv)
+    if not Path(args.script).is_file():
+        raise BadInput(f"there is no file {args.script}. Give the script that torchrun would run.")
+    environ.refuse_to_be_a_rank("verify")
+    if misplaced := [flag for flag in args.flags if flag.startswith("--reference=-")]:
+        raise BadInput(f"{misplaced[0]} would go to the script. Put it before {args.script}.")
+    return args

@@ -1,0 +1,164 @@
+"""What a process has recorded of its training."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from everyrank.tools.verify.samples import Epoch, Samples
+from everyrank.tools.verify.sketches import Piece, Sketches, assembled
+
+BATCH_NORM, DROPOUT, NOISE, BALANCING = "BatchNorm", "dropout", "random numbers", "a balancing loss"
+
+#: The mean and the variance of each BatchNorm's first batch, by its module's number and its width.
+Statistics = dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]]
+
+
+class Cause(NamedTuple):
+    name: str
+    advice: str
+
+
+class Fault(NamedTuple):
+    """What cannot be true of a correct job, whatever one process does."""
+
+    summary: str
+    cause: Cause
+    step: int | None = None
+    parameter: str | None = None
+    rank: int | None = None
+
+
+class Precision(NamedTuple):
+    """Of two, the greater is the coarser."""
+
+    epsilon: float
+    name: str
+
+    @classmethod
+    def of(cls, dtype: torch.dtype) -> "Precision":
+        return cls(torch.finfo(dtype).eps, str(dtype).removeprefix("torch."))
+
+
+FLOAT64, FLOAT32 = Precision.of(torch.float64), Precision.of(torch.float32)
+TF32 = Precision(2**-10, "TF32")
+
+
+@dataclass
+class State:
+    """One step, and the model after it."""
+
+    weights: Sketches = field(default_factory=dict)
+    buffers: Sketches = field(default_factory=dict)
+    #: As the optimizers received them. Empty if none stepped.
+    gradients: Sketches = field(default_factory=dict)
+    #: The buffers that a state dict leaves out. Only the start has them.
+    caches: Sketches = field(default_factory=dict)
+    #: Each gradient's sum of squares.
+    squares: Sketches = field(default_factory=dict)
+    #: The fields above as this rank recorded them, until :func:`assemble` has filled those.
+    pieces: dict[str, dict[str, Piece]] = field(default_factory=dict)
+    #: The exact norm of all the gradients, and that of this rank's shards of them.
+    norm: float = 0.0
+    local_norm: float = 0.0
+    #: Each parameter's learning rate.
+    rates: dict[str, float] = field(default_factory=dict)
+    #: The counts by which the step divided a summed loss.
+    divisors: list[float] = field(default_factory=list)
+    #: Which of BATCH_NORM, DROPOUT, NOISE and BALANCING the step used.
+    seen: set[str] = field(default_factory=set)
+    samples: Samples = field(default_factory=Samples)
+
+    def add(self, kind: str, name: str, piece: Piece) -> None:
+        self.pieces.setdefault(kind, {})[name] = piece
+
+
+@dataclass
+class Trace:
+    """One process's training: ``states[0]`` is the start, and ``states[n]`` follows step n."""
+
+    states: list[State] = field(default_factory=list)
+    #: The step that is under way.
+    current: State = field(default_factory=State)
+    faults: list[Fault] = field(default_factory=list)
+    #: What was off or could not be told, in sentences for the report.
+    notes: set[str] = field(default_factory=set)
+
+    # The model.
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    #: For each parameter, the first name of the same tensor.
+    tied_to: dict[str, str] = field(default_factory=dict)
+    trainable: set[str] = field(default_factory=set)
+    #: The parameters that are DTensors with a shard on each rank.
+    sharded: set[str] = field(default_factory=set)
+    #: Those that are kept in 16 bits or fewer.
+    narrow: set[str] = field(default_factory=set)
+    #: Those of the layer that the samples enter.
+    first_layer: set[str] = field(default_factory=set)
+    tensor_parallel_only: bool = False
+    #: Whether FSDP, or DDP over all the ranks, wraps it.
+    data_parallel: bool = False
+
+    # The optimizers.
+    only_sgd: bool = True
+    optimizers: int = 0
+    #: The parameters that any of them holds, and those that had a gradient which none received.
+    optimized: set[str] = field(default_factory=set)
+    passed_over: set[str] = field(default_factory=set)
+
+    # The arithmetic.
+    precision: Precision = FLOAT64
+    #: The sources of random numbers that the steps used and that no constant can stand in for.
+    unfrozen: set[str] = field(default_factory=set)
+    dropout_rates: set[float] = field(default_factory=set)
+    #: Stands for the generator's state at the first dropout.
+    first_mask: int | None = None
+    statistics: Statistics = field(default_factory=dict)
+    synchronised_batch_norm: bool = False
+    initialised_in_shards: bool = False
+
+    # The collectives.
+    communicated: bool = False
+    #: Whether it sends, receives, or communicates within a layer, as model parallelism does.
+    exchanges_activations: bool = False
+    #: The name of one that the loss depends on, and that autograd does not follow.
+    collective_in_loss: str = ""
+
+    # The loop.
+    backward_passes: int = 0
+    checkpoint_cuts_graph: bool = False
+    epochs: list[Epoch] = field(default_factory=list)
+    #: Whether a script came to its end by itself, and where it was if it did not.
+    ended: bool = False
+    stack: str = ""
+
+    @property
+    def steps(self) -> int:
+        return max(0, len(self.states) - 1)
+
+    @property
+    def seen(self) -> set[str]:
+        return set().union(*(state.seen for state in self.states))
+
+    @property
+    def split_by_hand(self) -> bool:
+        """The ranks may then hold other weights under one name, and share their samples."""
+        return self.exchanges_activations and not (self.data_parallel or self.sharded)
+
+    def add_fault(self, summary: str, cause: Cause, parameter: str | None = None) -> None:
+        self.faults.append(Fault(summary, cause, max(1, len(self.states)), parameter))
+
+
+def assemble(ranks: Sequence[Trace]) -> None:
+    """Put the shards together, for the steps that every rank has taken."""
+    for states in zip(*(trace.states for trace in ranks), strict=False):
+        for rank, state in enumerate(states):
+            for kind in state.pieces:
+                setattr(state, kind, assembled([s.pieces.get(kind, {}) for s in states], rank))
+            own = state.pieces.get("squares", {}).values()
+            state.norm = math.sqrt(sum(map(float, state.squares.values())))
+            state.local_norm = math.sqrt(sum(float(piece.values) for piece in own))
+        for state in states:
+            state.pieces = {}

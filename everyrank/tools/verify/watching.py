@@ -1,0 +1,31 @@
+"""Everything that watches or changes a run, put together for one process."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from everyrank.tools.verify.activity import Activity
+from everyrank.tools.verify.arithmetic import Arithmetic, Mode
+from everyrank.tools.verify.loop import Loop
+from everyrank.tools.verify.operators import Operators
+from everyrank.tools.verify.recorder import Recorder
+from everyrank.tools.verify.traces import Trace
+
+
+class Watch:
+    def __init__(self, mode: Mode, ignore: Sequence[str]) -> None:
+        self.trace, self.activity = Trace(), Activity()
+        self.recorder = Recorder(self.trace, self.activity, ignore)
+        self.operators = Operators(self.trace, self.activity)
+        self.loop = Loop(self.recorder, self.activity)
+        self._arithmetic = Arithmetic(mode, self.activity)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """What is entered later comes first, so the operators are seen as they were changed."""
+        with (
+            self.activity.watching(),
+            self.recorder.watching(),
+            self.operators.watching(),
+            self._arithmetic.changing(),
+        ):
+            yield
