@@ -4,9 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from everyrank.common.wording import counted, listed
 from everyrank.data import class_folders, files, formats, label_tables, rows
 from everyrank.data.class_folders import Classes, NoLabels
-from everyrank.data.summary import Summary, counted, file_names, listed
+from everyrank.data.summary import Summary, file_names
 from everyrank.errors import BadInput
 
 # Pillow may not read all of these. Then it is better to name a photo than to leave it out.

@@ -128,10 +128,6 @@ def describe(scale: Scale) -> str:
     return f"{' and '.join(ranges)} become 0 to 255" if scale else ""
 
 
-def is_usual(scale: Scale) -> bool:
-    return all(tuple(ends) == _USUAL[kind] for kind, ends in scale.items())
-
-
 def open_image(path: Path, size: int, scale: Scale | None = None) -> Image.Image:
     """An image as a viewer shows it: upright, in RGB, on white. You will shrink it to ``size``."""
     with _opened(path) as stored:

@@ -11,9 +11,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from everyrank.common.wording import counted, listed
 from everyrank.data import formats
 from everyrank.data.columns import Columns, Layout, Missing
-from everyrank.data.summary import counted, listed
 from everyrank.errors import BadInput
 
 Item = TypeVar("Item")

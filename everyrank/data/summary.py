@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
+from everyrank.common.wording import listed
 from everyrank.errors import printable
 
 #: How many examples ``--dry-run`` shows.
@@ -40,16 +41,6 @@ def shown(text: str) -> str:
 
 def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2 - 2]} … {text[1 - most // 2 :]}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def listed(names: Collection[str], most: int = 3) -> str:
-    count = most if len(names) > most + 1 else most + 1
-    more = f" and {len(names) - count:,} more" if len(names) > count else ""
-    return ", ".join(islice(names, count)) + more
 
 
 def file_names(paths: Collection[Path], roots: Iterable[Path | None], most: int = 3) -> str:

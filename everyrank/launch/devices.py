@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from everyrank.common.wording import counted
 from everyrank.errors import BadInput
 from everyrank.launch import cuda_builds
 
@@ -53,7 +54,7 @@ def _place(program: str, gpu_ranks: int, needs_nccl: bool, share_gpus: bool) -> 
     if has_nccl and not shared:
         return Placement("cuda", "nccl", "there is a GPU for each rank that needs one")
     reason = (
-        f"{gpu_ranks} ranks have {count(gpus, 'GPU')}" if has_nccl else "this torch has no NCCL"
+        f"{gpu_ranks} ranks have {counted(gpus, 'GPU')}" if has_nccl else "this torch has no NCCL"
     )
     if has_nccl and share_gpus:
         return Placement("cuda", "nccl", f"{reason}, with --share-gpus", shared)
@@ -65,10 +66,6 @@ def _place(program: str, gpu_ranks: int, needs_nccl: bool, share_gpus: bool) -> 
         f"{reason}, and {program} needs NCCL and a GPU for each rank",
         remedy="Add --share-gpus to try NCCL with several ranks on a GPU." if has_nccl else "",
     )
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def nccl_sharing_variables(rank: int) -> dict[str, str]:

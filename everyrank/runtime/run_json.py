@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from everyrank.runtime.ownership import replacing
+from everyrank.common.files import replacing
 
 FORMAT = 1
 

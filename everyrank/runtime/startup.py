@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 from everyrank import flags as common_flags
+from everyrank.common.wording import counted
 from everyrank.errors import BadInput
 from everyrank.launch import cuda_builds, devices, environ, exchange, local, server, torchrun
 from everyrank.runtime import excepthook
@@ -146,7 +147,7 @@ def new_run(
     else:
         local.prepare(run.device_type)
     print(
-        f"{program}: {devices.count(world_size, 'rank')} on {run.device_type} "
+        f"{program}: {counted(world_size, 'rank')} on {run.device_type} "
         f"over {run.backend} ({idle or placement.reason})",
         flush=True,
     )

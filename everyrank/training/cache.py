@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from everyrank.common.files import user_cache
 from everyrank.errors import BadInput
 
 _PACKAGE = Path(__file__).parents[1]
@@ -24,12 +25,12 @@ _PACKAGE = Path(__file__).parents[1]
 
 def default_cache() -> Path:
     """The user's own cache folder. Prepared data is training data, so others may not read it."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "everyrank", "data")
+    folder = user_cache("data")
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise BadInput(f"cannot keep prepared data in {folder}: {error}. Give --cache.") from None
-    return folder.absolute()
+    return folder
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,9 @@ import numpy as np
 import holdout
 from encoding import Encoder
 from everyrank import BadInput, training
+from everyrank.common.wording import counted
 from everyrank.data import columns, examples, formats, rows, splits, text
-from everyrank.data.summary import EXAMPLES, Summary, counted, file_names
+from everyrank.data.summary import EXAMPLES, Summary, file_names
 from settings import Config
 
 MAX_BYTES = 2**36

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from everyrank import BadInput, huggingface
-from everyrank.data.summary import listed
+from everyrank.common.wording import listed
 
 GENERATION = "generation_config.json"
 

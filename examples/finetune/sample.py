@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import save
 
 from everyrank import huggingface
+from everyrank.common.files import replacing
 from everyrank.data import text
-from everyrank.runtime.ownership import replacing
 
 TEMPLATE = (
     "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"

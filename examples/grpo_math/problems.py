@@ -12,10 +12,11 @@ from typing import Any
 
 import answers
 from everyrank import BadInput
+from everyrank.common.wording import counted
 from everyrank.data import columns, examples, formats, messages, rows, splits
 from everyrank.data.columns import Columns, Layout
 from everyrank.data.messages import Turn
-from everyrank.data.summary import Summary, counted, file_names, shortened
+from everyrank.data.summary import Summary, file_names, shortened
 
 HELP = "a JSON, CSV or Parquet file with a question and an answer in each row, or a folder of them"
 MAX_BYTES = 2**28

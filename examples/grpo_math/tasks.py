@@ -13,7 +13,8 @@ import rewards
 import sums
 from engine import Model
 from everyrank import BadInput
-from everyrank.data.summary import EXAMPLES, Summary, counted, listed
+from everyrank.common.wording import counted, listed
+from everyrank.data.summary import EXAMPLES, Summary
 from settings import Config
 
 #: No text averages more characters in a token. A tokenizer needs gigabytes for one huge text.

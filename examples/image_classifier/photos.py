@@ -13,9 +13,10 @@ import torch
 from PIL import Image, ImageOps
 
 from everyrank import BadInput, training
+from everyrank.common.wording import listed
 from everyrank.data import images, labels, pixels
 from everyrank.data.rows import DEFAULTS, Options
-from everyrank.data.summary import EXAMPLES, Summary, file_names, listed
+from everyrank.data.summary import EXAMPLES, Summary, file_names
 from everyrank.launch import devices
 from settings import Config
 

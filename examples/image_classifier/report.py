@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from everyrank import Run, plots, training
+from everyrank.common.files import replacing
 from everyrank.errors import printable
-from everyrank.runtime.ownership import replacing
 
 CONFUSION = "confusion.csv"
 _SHOWN = 20

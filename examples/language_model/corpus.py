@@ -13,9 +13,10 @@ import torch
 
 from documents import Documents
 from everyrank import BadInput, training
+from everyrank.common.wording import counted
 from everyrank.data import splits
 from everyrank.data.rows import DEFAULTS, Options
-from everyrank.data.summary import EXAMPLES, Summary, counted, file_names
+from everyrank.data.summary import EXAMPLES, Summary, file_names
 from settings import Config
 from tokens import Tokenizer
 

@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from everyrank.common.files import replacing
 from everyrank.errors import BadInput
-from everyrank.runtime.ownership import replacing
 from everyrank.tools.gpu_check import privacy
 from everyrank.tools.gpu_check.machine import Machine
 

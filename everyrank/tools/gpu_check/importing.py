@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from everyrank import catalog
+from everyrank.common.files import replacing
 from everyrank.errors import BadInput
-from everyrank.runtime.ownership import replacing
 from everyrank.tools.gpu_check import benchmarks, schedule
 from everyrank.tools.gpu_check.archive import FORMAT, REPORT, STATUSES
 

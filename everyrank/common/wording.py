@@ -1,0 +1,29 @@
+"""Numbers and lists, as they stand in a message."""
+
+from collections.abc import Collection, Iterable
+from itertools import groupby, islice
+
+
+def plural(count: int, noun: str) -> str:
+    return noun if count == 1 else f"{noun}s"
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 rank", or "1,024 ranks"."""
+    return f"{count:,} {plural(count, noun)}"
+
+
+def listed(names: Collection[str], most: int = 3) -> str:
+    """Such as "a, b, c and 5 more". One name more is shown, since "and 1 more" saves no room."""
+    if len(names) <= most + 1:
+        return ", ".join(names)
+    return f"{', '.join(islice(names, most))} and {len(names) - most:,} more"
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Such as "rank 3", or "ranks 0, 2-7"."""
+    ordered, parts = sorted(set(ranks)), []
+    for _, run in groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
+        numbers = [str(rank) for _, rank in run]
+        parts += numbers if len(numbers) < 3 else [f"{numbers[0]}-{numbers[-1]}"]
+    return f"{plural(len(ordered), 'rank')} {listed(parts, 16)}"
