@@ -1,13 +1,13 @@
 import os
-import re
 import signal
 import sys
 import tempfile
-import zlib
+from datetime import date
 from pathlib import Path
 
 import pytest
 
+from tests import selection
 from tests.browsing import address, browser, visit  # noqa: F401  (fixtures)
 
 # A shell starts its background jobs deaf to Ctrl-C, and the tests' children would inherit that.
@@ -24,6 +24,8 @@ for variable, folder in (
 ):
     os.environ.setdefault(variable, str(_USERS_CACHE / folder))
 os.environ["XDG_CACHE_HOME"] = _CACHE.name
+# In the environment, so that workers which start after midnight agree.
+os.environ.setdefault("DAY", str(date.today().toordinal()))
 
 
 @pytest.fixture(autouse=True)
@@ -32,23 +34,18 @@ def _own_process_state(monkeypatch):
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m, so that a rotation is the same in every suite
 def pytest_collection_modifyitems(config, items):
     only = os.environ.get("ONLY", "").replace(",", " ").split()
+    if only:
+        left_out = {item for item in items if not selection.belongs_to(item, only)}
+    else:
+        left_out = selection.resting(items, int(os.environ["DAY"]))
     shard = os.environ.get("SHARD") or "1/1"
-    wanted = {item: belongs_to(item, only) and in_shard(item.nodeid, shard) for item in items}
-    config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
-    items[:] = filter(wanted.get, items)
+    left_out |= {item for item in items if not selection.in_shard(item.nodeid, shard)}
+    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+    items[:] = [item for item in items if item not in left_out]
 
 
-def belongs_to(item, names):
-    """``ONLY=ddp`` keeps that program's tests: its own file, and its cases of the shared ones."""
-    case = getattr(item, "callspec", None)
-    return not names or item.path.stem[5:] in names or (case and case.params.get("name") in names)
-
-
-def in_shard(test_id, shard):
-    """``SHARD=2/4`` keeps the second of four parts, which together have every test once."""
-    match = re.fullmatch(r"(\d+)/(\d+)", shard)
-    if not match or not 1 <= int(match[1]) <= int(match[2]):
-        raise pytest.UsageError(f"SHARD={shard} must be one of N parts, from 1/N to N/N.")
-    return zlib.crc32(test_id.encode()) % int(match[2]) + 1 == int(match[1])
+def pytest_report_header():
+    return f"DAY={os.environ['DAY']} picks the cases that rotate"

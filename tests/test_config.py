@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from everyrank import catalog
-from tests.conftest import in_shard
+from tests.selection import in_shard
 
 TOOLS = catalog.ROOT / ".tools"
 WORKFLOWS = sorted((catalog.ROOT / ".github/workflows").glob("*.yml"))
