@@ -15,7 +15,7 @@ EXTRA = .venv/.extra-$(1)
 endif
 PORT ?= 8000
 PYTEST = "$(PYTHON)" -m pytest $(PYTEST_FLAGS)
-PYTEST_ON_STAND_IN = "$(PYTHON)" -m tests.cuda.standin --gpus 4 -m pytest $(PYTEST_FLAGS) tests/cuda
+PYTEST_ON_STAND_IN = "$(PYTHON)" -m everyrank.simulator --gpus 4 -m pytest $(PYTEST_FLAGS) tests/cuda
 
 export ONLY SHARD BASE
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))

@@ -2,8 +2,8 @@ import multiprocessing
 
 import pytest
 
+from everyrank import simulator
 from everyrank.launch import local, server
-from tests.cuda import standin
 
 
 @pytest.fixture(scope="session")
@@ -15,10 +15,10 @@ def four_gpus():
     """
     import torch
 
-    if not standin.active() or torch.cuda.device_count() != 4:
+    if not simulator.active() or torch.cuda.device_count() != 4:
         pytest.fail(
             "pytest itself needs four stand-in GPUs. Use `make test-cuda`, or "
-            "`python -m tests.cuda.standin --gpus 4 -m pytest -m cuda tests/cuda`.",
+            "`python -m everyrank.simulator --gpus 4 -m pytest -m cuda tests/cuda`.",
             pytrace=False,
         )
     with pytest.MonkeyPatch.context() as patch:

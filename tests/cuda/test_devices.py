@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from everyrank import simulator
 from tests import doctoring, harness, processes
-from tests.cuda import standin
 
 pytestmark = pytest.mark.cuda
 FULL = pytest.mark.full
@@ -24,7 +24,7 @@ everyrank.start("test", argv=["--device", "cuda"])
 
 @pytest.mark.parametrize(("machine", "cause"), MACHINES)
 def test_auto_and_cuda_name_the_cause_and_the_build_that_works(machine, cause):
-    status, output = processes.python("-c", AUTO_AND_CUDA, env=standin.environment(**machine))
+    status, output = processes.python("-c", AUTO_AND_CUDA, env=simulator.environment(**machine))
     first, remedy, refusal = output.splitlines()
     assert status == 2
     assert first.startswith("test: 2 ranks on cpu") and cause in first
@@ -41,7 +41,7 @@ def test_auto_and_cuda_name_the_cause_and_the_build_that_works(machine, cause):
 )
 def test_the_doctor_names_them_too(device, status, machine, cause):
     command = ["-m", "everyrank", "doctor", "--device", device, "--nproc", 1, "--json"]
-    (report,) = doctoring.reports(processes.python(*command, env=standin.environment(**machine))[1])
+    (report,) = doctoring.reports(processes.python(*command, env=simulator.environment(**machine))[1])
     assert ("devices", [0]) in doctoring.faults(report, status)
     assert cause in doctoring.said(report, "devices")
     assert REMEDY in doctoring.said(report, "devices")
@@ -90,7 +90,7 @@ with mock.patch("everyrank.training.folder.claim", side_effect=InterruptedError)
 )
 def test_a_trainer_takes_the_most_gpus_that_it_can_use(gpus, cases, tmp_path):
     asked = json.dumps([(name, flags) for name, flags, _ in cases])
-    env = standin.environment(gpus=gpus)
+    env = simulator.environment(gpus=gpus)
     status, output = processes.python("-c", FIRST_LINES, asked, env=env, cwd=tmp_path)
     assert status == 0, output
     lines = [line for line in output.splitlines() if line.partition(":")[0] in harness.NAMES]

@@ -9,10 +9,9 @@ import zipfile
 import pytest
 
 from _ext import evidence, gpu_benchmarks
-from everyrank import BadInput, catalog
+from everyrank import BadInput, catalog, simulator
 from everyrank.tools.gpu_check import importing, schedule
 from tests import harness, processes
-from tests.cuda import standin
 from tests.finetune import models
 
 pytestmark = pytest.mark.cuda
@@ -27,7 +26,7 @@ def check(archive, flags, *more):
     """The exit status, and each result by its name."""
     command = ["-m", "everyrank", "gpu-check", *flags, "--out", archive, "--time-scale", 20, *more]
     command += [f"--flags={name}={words}" for name, words in flags.items()]
-    env = standin.environment(gpus=1)
+    env = simulator.environment(gpus=1)
     if "trl" in flags:  # its loss is a Triton kernel, which the stand-in cannot run
         env["STANDIN_HIDE_TRITON"] = "1"
     status, output = processes.python(*command, env=env, cwd=archive.parent, timeout=3600)

@@ -7,9 +7,9 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from everyrank import simulator
 from everyrank.doctor.network import is_loopback
 from tests import processes
-from tests.cuda import standin
 
 pytestmark = [pytest.mark.cuda, pytest.mark.full]
 
@@ -20,7 +20,7 @@ def test_it_listens_on_loopback_only_and_leaves_only_its_archive(tmp_path):
     command += ["--flags=torchrun_template=--epochs 1", "--flags=ddp=--steps 2"]
     command += ["--time-scale", 20, "--out", "check.zip"]
     addresses = set()
-    with processes.started(*command, env=standin.environment(gpus=2), cwd=tmp_path) as process:
+    with processes.started(*command, env=simulator.environment(gpus=2), cwd=tmp_path) as process:
         while process.poll() is None:
             with suppress(psutil.Error):
                 for member in processes.family(process):

@@ -5,10 +5,9 @@ import re
 
 import pytest
 
-from everyrank import BadInput, catalog
+from everyrank import BadInput, catalog, simulator
 from everyrank.tools.gpu_check.programs import ranks_on_gpus
 from tests import harness, processes, records
-from tests.cuda import standin
 from tests.trainers import runs, test_template
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("four_gpus")]
@@ -44,7 +43,7 @@ def test_a_program_for_the_cpu_refuses_cuda(name, tmp_path):
 def by_itself(name, folder, *flags, **gpus):
     """As a reader starts it: no --device, and ranks that are spawned."""
     command = [catalog.find(name).main, "--out", folder, *harness.lesson(name).quick, *flags]
-    status, output = processes.python(*command, env=standin.environment(**gpus), timeout=900)
+    status, output = processes.python(*command, env=simulator.environment(**gpus), timeout=900)
     assert status == 0, output
     assert "checks passed" in output.splitlines()[-1]
     assert BARRIER_WARNING not in output

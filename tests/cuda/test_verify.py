@@ -5,8 +5,8 @@ import json
 import pytest
 
 from benchmarks.verify.case import LOSS, Case
+from everyrank import simulator
 from tests import processes
-from tests.cuda import standin
 
 pytestmark = [pytest.mark.cuda, pytest.mark.full]
 
@@ -23,6 +23,6 @@ def test_it_takes_the_gpus_and_gives_the_same_verdict(script, edits, found, tmp_
     edits = {**edits, "torch.manual_seed(0)": "assert device.type == 'cuda'\ntorch.manual_seed(0)"}
     command = ("-m", "everyrank", "verify", "--json", "--reference=--batch-size 16")
     path = Case("", script, edits).write(tmp_path)
-    output = processes.python(*command, path, env=standin.environment(gpus=2))[1]
+    output = processes.python(*command, path, env=simulator.environment(gpus=2))[1]
     report = json.loads(output.splitlines()[-1])
     assert (report["verdict"], report["cause"]) == found, output

@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
-from everyrank import training
+from everyrank import simulator, training
 from everyrank.training import transfers
 from tests import harness
-from tests.cuda import probes, standin
+from tests.cuda import probes
 from tests.finetune.models import write_chats
 from tests.trainers import runs
 
@@ -22,7 +22,7 @@ STEADY, LAST = (3, 4), 5
 
 
 def waits():
-    return standin.waits().compute_stream
+    return simulator.waits().compute_stream
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[3]
+ROOT = Path(__file__).resolve().parents[2]
 SOURCES = Path(__file__).resolve().parent / "library"
 #: torch opens the driver and NVML by these names, and gets the one library for both.
 DRIVER, NVML = "libcuda.so.1", "libnvidia-ml.so.1"

@@ -1,11 +1,11 @@
-"""python -m tests.cuda.standin [OPTIONS] ARGS... runs `python ARGS...` on stand-in GPUs."""
+"""python -m everyrank.simulator [OPTIONS] ARGS... runs `python ARGS...` on stand-in GPUs."""
 
 import argparse
 import signal
 import subprocess
 import sys
 
-from tests.cuda import standin
+from everyrank import simulator
 
 OPTIONS = {
     "--gpus": "how many (default: 2)",
@@ -24,8 +24,8 @@ def main(arguments):
         ours += 1 if "=" in arguments[ours] else 2
     settings = vars(parser.parse_args(arguments[:ours]))
     try:
-        env = standin.environment(**settings)
-    except (standin.build.Unavailable, ValueError) as error:
+        env = simulator.environment(**settings)
+    except (simulator.build.Unavailable, ValueError) as error:
         parser.exit(2, f"error: {error}\n")
     # This process stays, to remove the scratch folder afterwards.
     with subprocess.Popen([sys.executable, *arguments[ours:]], env=env) as child:

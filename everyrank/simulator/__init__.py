@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.cuda.standin import build
+from everyrank.simulator import build
 
 STARTUP = Path(__file__).resolve().parent / "startup"
 
