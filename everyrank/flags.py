@@ -1,9 +1,12 @@
-"""The flags that every program takes."""
+"""The flags that every program takes, and flags that follow from a dataclass's fields."""
 
 import argparse
+import dataclasses
+import inspect
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from everyrank.errors import BadInput
 
@@ -38,6 +41,62 @@ def path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
     return Path(text).expanduser().absolute()
+
+
+def setting(
+    default: Any = dataclasses.MISSING,
+    help: str | None = None,
+    *,
+    limits: tuple[float, float] | None = None,
+    heading: str | None = None,
+    **options: Any,
+) -> Any:
+    """A dataclass field that has a flag. ``kv_heads: int = setting(4)`` gives ``--kv-heads N``.
+
+    The annotation says how the flag is read: as an ``int``, a ``float``, a ``Path`` or text. A
+    ``bool`` gets ``--name`` and ``--no-name``. With no default, each preset gives a value.
+
+    :param limits: a number's lowest and highest value. An ``int`` without them is from 1 to 2**20.
+    :param heading: begins a section of ``--help``, which the fields after it are in too.
+    :param options: for argparse's ``add_argument``, such as ``choices``, ``metavar`` or ``type``.
+    """
+    metadata = {"heading": heading, "limits": limits, "options": {"help": help, **options}}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def parser_for(config_type: type) -> argparse.ArgumentParser:
+    """A flag for each :func:`setting` of a dataclass: first its own, then those that it inherits.
+
+    A subclass may give a field another default or annotation, and keep the flag of its base.
+    """
+    parser = argparse.ArgumentParser(add_help=False)
+    add, seen = parser.add_argument, set()
+    for owner in filter(dataclasses.is_dataclass, config_type.__mro__):
+        annotations = inspect.get_annotations(owner, eval_str=True)
+        for field in dataclasses.fields(owner):
+            if not field.metadata or field.name not in annotations or field.name in seen:
+                continue
+            seen.add(field.name)
+            if heading := field.metadata["heading"]:
+                add = parser.add_argument_group(heading).add_argument
+            options = _reading(annotations[field.name], field) | field.metadata["options"]
+            add(f"--{field.name.replace('_', '-')}", **options)
+    return parser
+
+
+def _reading(annotation: Any, field: dataclasses.Field[Any]) -> dict[str, Any]:
+    """The arguments of ``add_argument`` that turn a flag's text into the field's type."""
+    kind = (get_args(annotation) or [annotation])[0]  # the int of `int | None`
+    limits = field.metadata["limits"]
+    if "choices" in field.metadata["options"]:
+        return {"type": str.lower if kind is str else kind}
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if kind is int:
+        return {"type": number(int, *(limits or (1, 2**20))), "metavar": "N"}
+    if kind is float:
+        return {"type": number(float, *(limits or (-math.inf, math.inf))), "metavar": "X"}
+    return {"type": path} if kind is Path else {}
 
 
 def parse(

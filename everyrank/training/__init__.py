@@ -1,5 +1,6 @@
 """What the trainers share: settings, checkpoints, signals, progress and the order of the data."""
 
+from everyrank.flags import setting
 from everyrank.training.cache import Cached, cached
 from everyrank.training.checkpoints import Checkpoints
 from everyrank.training.config import Config, parse_config
@@ -37,6 +38,7 @@ __all__ = [
     "read_metrics",
     "saved_notes",
     "seed_step",
+    "setting",
     "shuffled",
     "start_run",
     "to_device",

@@ -8,7 +8,7 @@ from typing import ClassVar, TypeVar
 
 from everyrank import flags
 from everyrank.data import rows
-from everyrank.flags import Parser, number, path
+from everyrank.flags import Parser, setting
 
 MAX_STEPS = 10**9
 PRECISIONS = ("fp32", "bf16", "fp16")
@@ -17,7 +17,10 @@ TRACKERS = ("tensorboard", "wandb", "mlflow")
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """A field for each flag of the trainers' guide. A trainer's own config adds its flags."""
+    """A field for each flag of the trainers' guide. A trainer's config adds its own.
+
+    It declares each with :func:`setting`, and overrides the methods here that do not suit it.
+    """
 
     #: The fields that can name a file, and so may differ between nodes.
     PATHS: ClassVar[tuple[str, ...]] = ("data", "val_data", "out", "cache")
@@ -30,33 +33,47 @@ class Config:
         *("dp", "fsdp", "tp", "micro_batch", "activation_checkpointing"),
     )
 
-    preset: str
+    batch: int = setting(
+        help="samples a step, on all ranks", heading="training (a flag overrides the preset)"
+    )
+    optimizer: str = setting("adamw", choices=["adamw", "muon"])
+    lr: float = setting(help="the peak learning rate", limits=(0, 1e38))
+    warmup: int = setting(help="steps in which it rises to the peak", limits=(0, MAX_STEPS))
+    decay: float = setting(help="fraction of steps in which it falls", limits=(0, 1))
+    momentum: float = setting(0.95, "Muon's", limits=(0, 1))
+    weight_decay: float = setting(0.0, limits=(0, 10))
+    clip: float = setting(1.0, "the largest gradient norm", limits=(1e-6, 1e38))
+    precision: str = setting("fp32", "auto: fp32 on a CPU", choices=["auto", *PRECISIONS])
+    compile: bool = setting(False, "use torch.compile")
+    checkpoint_every: int = setting(help="steps between checkpoints", limits=(1, MAX_STEPS))
+    keep: int = setting(2, "checkpoints kept", limits=(2, MAX_STEPS))
+    eval_every: int = setting(0, "0 evaluates only at the end", limits=(0, MAX_STEPS))
+    cache: Path | None = setting(
+        None, "for prepared data (default: ~/.cache/everyrank)", metavar="DIR"
+    )
+    synced_out: bool = setting(
+        False, "nodes' own --out are merged between starts", action="store_true"
+    )
+    tracker: str | None = setting(None, "also log each step there", choices=TRACKERS)
+    tensorboard: bool = setting(False, "the same as --tracker tensorboard", action="store_true")
+    #: ``None`` leaves the choice to the trainer.
+    prove: bool | None = setting(False, "compare the first steps and the export with one process")
+
+    val_data: Path | None = setting(
+        None,
+        "held-out data (default: a part of --data)",
+        metavar="PATH",
+        heading="reading the data",
+    )
+    columns: str = setting("", "where the guess is wrong, or there is none", metavar="ROLE=NAME,…")
+    max_skipped: float = setting(rows.DEFAULTS.max_skipped, "of a file's rows", limits=(0, 1))
+    dry_run: bool = setting(False, "say how the data is read, and exit", action="store_true")
+
+    # parse_config makes the flags of these: --preset, and those that the lessons have too.
+    preset: str = "demo"
     steps: int
-    batch: int
-    optimizer: str
-    lr: float
-    warmup: int
-    decay: float
-    momentum: float
-    weight_decay: float
-    clip: float
-    checkpoint_every: int
-    eval_every: int
-    precision: str = "fp32"
-    compile: bool = False
-    keep: int = 2
-    #: ``None`` leaves the choice to the trainer's ``validate``.
-    prove: bool | None = False
-    tracker: str | None = None
-    tensorboard: bool = False
-    synced_out: bool = False
     data: Path | None = None
-    val_data: Path | None = None
-    columns: str = ""
-    max_skipped: float = rows.DEFAULTS.max_skipped
-    dry_run: bool = False
     out: Path | None = None
-    cache: Path | None = None
     nproc: int | None = None
     device: str = "auto"
     share_gpus: bool = False
@@ -77,66 +94,32 @@ class Config:
         """What these settings need installed, beyond everyrank's own dependencies."""
         return self.trackers
 
+    def default_ranks(self) -> int:
+        """How many ranks to start with no ``--nproc`` and no GPU."""
+        return 2
+
+    def can_use(self, world_size: int) -> bool:
+        """Whether to start that many ranks with no ``--nproc``, if there are GPUs for them."""
+        return self.batch % world_size == 0
+
+    def needs_nccl(self) -> bool:
+        """Whether the ranks cannot share a GPU over gloo, as those of a device mesh cannot."""
+        return False
+
 
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 
 
-def add_training_flags(parser: argparse.ArgumentParser, presets: Sequence[str]) -> None:
-    switch = argparse.BooleanOptionalAction
-    count, count_or_0 = number(int, 1, MAX_STEPS), number(int, 0, MAX_STEPS)
-    add = parser.add_argument_group("training (a flag overrides the preset)").add_argument
-    add("--preset", type=str.lower, choices=presets, help=f"default: {presets[0]}")
-    add("--batch", type=number(int, 1, 2**20), metavar="N", help="samples a step, on all ranks")
-    add("--optimizer", type=str.lower, choices=["adamw", "muon"])
-    add("--lr", type=number(float, 0, 1e38), metavar="X", help="the peak learning rate")
-    add("--warmup", type=count_or_0, metavar="N", help="steps in which it rises to the peak")
-    add(
-        "--decay", type=number(float, 0, 1), metavar="X", help="fraction of steps in which it falls"
-    )
-    add("--momentum", type=number(float, 0, 1), metavar="X", help="Muon's")
-    add("--weight-decay", type=number(float, 0, 10), metavar="X")
-    add("--clip", type=number(float, 1e-6, 1e38), metavar="X", help="the largest gradient norm")
-    add("--precision", type=str.lower, choices=["auto", *PRECISIONS], help="auto: fp32 on a CPU")
-    add("--compile", action=switch, help="use torch.compile")
-    add("--checkpoint-every", type=count, metavar="N", help="steps between checkpoints")
-    add("--keep", type=number(int, 2, MAX_STEPS), metavar="N", help="checkpoints kept")
-    add("--eval-every", type=count_or_0, metavar="N", help="0 evaluates only at the end")
-    add("--cache", type=path, metavar="DIR", help="for prepared data (default: ~/.cache/everyrank)")
-    add("--synced-out", action="store_true", help="nodes' own --out are merged between starts")
-    add("--tracker", type=str.lower, choices=TRACKERS, help="also log each step there")
-    add("--tensorboard", action="store_true", help="the same as --tracker tensorboard")
-    add("--prove", action=switch, help="compare the first steps and the export with one process")
-
-
-def _add_data_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("reading the data").add_argument
-    add("--val-data", type=path, metavar="PATH", help="held-out data (default: a part of --data)")
-    add("--columns", metavar="ROLE=NAME,…", help="where the guess is wrong, or there is none")
-    add("--max-skipped", type=number(float, 0, 1), metavar="X", help="of a file's rows")
-    add("--dry-run", action="store_true", help="say how the data is read, and exit")
-
-
-def chosen_preset(argv: Sequence[str], presets: Sequence[str]) -> str:
-    parser = Parser(add_help=False)
-    parser.add_argument("--preset", type=str.lower, choices=presets, default=presets[0])
-    return parser.parse_known_args(argv)[0].preset
-
-
 def parse_config(
-    argv: Sequence[str],
-    program: str,
-    presets: Mapping[str, AnyConfig],
-    own_flags: argparse.ArgumentParser,
-    data_help: str,
+    argv: Sequence[str], program: str, presets: Mapping[str, AnyConfig], data_help: str
 ) -> AnyConfig:
-    """The preset that ``--preset`` names, or else the first, with the other flags applied to it.
-
-    Each flag of ``own_flags`` sets the field of its name.
-    """
-    preset = presets[chosen_preset(argv, list(presets))]
-    parser = argparse.ArgumentParser(add_help=False, parents=[own_flags])
-    add_training_flags(parser, list(presets))
-    _add_data_flags(parser)
+    """The preset that ``--preset`` names, or else the first, with the other flags applied to it."""
+    names, preset_flag = list(presets), Parser(add_help=False)
+    preset_flag.add_argument(
+        "--preset", type=str.lower, choices=names, default=names[0], help="default: %(default)s"
+    )
+    preset = presets[preset_flag.parse_known_args(argv)[0].preset]
+    parents = [preset_flag, flags.parser_for(type(preset))]
     values = flags.parse(
         argv,
         program=program,
@@ -145,7 +128,7 @@ def parse_config(
         steps=preset.steps,
         max_steps=MAX_STEPS,
         data=data_help,
-        own=parser,
+        own=Parser(add_help=False, parents=parents),
         defaults=argparse.Namespace(**vars(preset)),
     )
     return type(preset)(**vars(values))

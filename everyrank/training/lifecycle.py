@@ -39,15 +39,6 @@ class Settings(Protocol[AnyConfig]):
     def validate(self, config: AnyConfig, world_size: int) -> AnyConfig:
         """Raise ``BadInput`` if it cannot run on that many ranks. Else, fill in what is open."""
 
-    def default_ranks(self, config: AnyConfig) -> int:
-        """How many ranks to start with no ``--nproc`` and no GPU."""
-
-    def can_use(self, config: AnyConfig, world_size: int) -> bool:
-        """Whether to start that many ranks with no ``--nproc``, if there are GPUs for them."""
-
-    def needs_nccl(self, config: AnyConfig) -> bool:
-        """Whether its ranks cannot share a GPU over gloo."""
-
     def smoke_run(self, config: AnyConfig, can_shard: bool) -> AnyConfig:
         """``config``, with a model and data for a few seconds on 2 ranks of any machine."""
 
@@ -74,12 +65,12 @@ def start_run(
     run = startup.new_run(
         program,
         argparse.Namespace(**vars(asked)),
-        nproc=settings.default_ranks(asked),
+        nproc=asked.default_ranks(),
         world_sizes=WORLD_SIZES,
         default_steps=settings.PRESETS.get(asked.preset, asked).steps,
         default_training=asked == replace(default, **launch),
-        gpu_per_rank=settings.needs_nccl(asked),
-        fills_gpus=lambda world_size: settings.can_use(asked, world_size),
+        gpu_per_rank=asked.needs_nccl(),
+        fills_gpus=asked.can_use,
         path_flags=asked.PATHS,
     )
     precision = choose_precision(asked.precision, run.device)

@@ -1,13 +1,12 @@
 """The config, its presets and flags, and what is refused before any rank starts."""
 
-import argparse
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from everyrank import BadInput, plan, training
-from everyrank.flags import number, path
+from everyrank.training import setting
 
 EPOCHS = 3
 
@@ -18,57 +17,75 @@ class Config(training.Config):
     FREE = (*training.Config.FREE, "offload", "export", "shard_size", "show_answers")
 
     #: ``None`` stands for a tiny model with random weights.
-    model: str | None
-    #: The rank of the adapters. 0 trains every weight.
-    lora: int
-    context: int
-    micro_batch: int
-    #: It stands in for ``steps``. With neither, a run takes :data:`EPOCHS`.
-    epochs: float | None = None
+    model: str | None = setting(
+        None, "a Hugging Face name or folder", metavar="NAME|DIR", heading="model"
+    )
+    lora: int = setting(0, "0 trains every weight", limits=(0, 4096), metavar="RANK")
+    lora_alpha: float | None = setting(None, "default: twice the rank", limits=(1e-6, 1e6))
+    context: int = setting(1024, "the most tokens in an example", limits=(2, 2**20))
+    chat_template: Path | None = setting(None, "Jinja, in place of the model's own", metavar="FILE")
+    epochs: float | None = setting(
+        None, f"in place of --steps (cpu and gpu: {EPOCHS})", limits=(1e-6, 1e6)
+    )
     #: ``None`` leaves it to :func:`count_steps`.
     warmup: int | None  # type: ignore[assignment]
-    #: ``None`` leaves these two to :func:`validate`.
+    #: ``None`` leaves it to :func:`validate`.
     lr: float | None = None  # type: ignore[assignment]
-    lora_alpha: float | None = None
-    activation_checkpointing: bool = False
-    offload: bool = False
-    #: 0 stands for the ranks that are left over, until :func:`validate` has counted them.
-    dp: int = 0
-    fsdp: int = 1
-    shard_size: float = 2.0
-    export: str = "best"
-    from_checkpoint: Path | None = None
-    chat_template: Path | None = None
+
+    export: str = setting(
+        "best", "default: best, by held-out loss", choices=["best", "last"], heading="the result"
+    )
+    from_checkpoint: Path | None = setting(
+        None, "only export that checkpoint, to --out", metavar="DIR"
+    )
+    shard_size: float = setting(2.0, "of the export's files", limits=(1e-6, 1e3), metavar="GB")
     #: ``None`` stands for 3, except in the page's run, whose tiny model has nothing to say.
-    show_answers: int | None = None
+    show_answers: int | None = setting(None, "to held-out prompts (default: 3)", limits=(0, 16))
+
+    #: 0 stands for the ranks that are left over, until :func:`validate` has counted them.
+    dp: int = setting(
+        0,
+        "copies of the model (default: the ranks left over)",
+        heading="memory (none of these changes the result)",
+    )
+    fsdp: int = setting(1, "ranks that shard each copy")
+    micro_batch: int = setting(8, "the most examples on a rank at once")
+    activation_checkpointing: bool = setting(False, "recompute each block going backward")
+    offload: bool = setting(False, "keep weights, gradients and optimizer in CPU memory")
 
     @property
     def packages(self) -> list[str]:
-        return [*super().packages, "transformers", *["peft"] * bool(self.lora)]
+        return super().packages + (["transformers", "peft"] if self.lora else ["transformers"])
 
     @property
     def sharded(self) -> bool:
         """Whether the trainer uses ``fully_shard``, which also does the offloading."""
         return self.fsdp > 1 or self.offload
 
+    def dp_size(self, world_size: int) -> int:
+        return self.dp or max(1, world_size // self.fsdp)
+
+    def default_ranks(self) -> int:
+        if self.from_checkpoint:
+            return self.fsdp
+        return self.dp * self.fsdp or max(min(2, self.batch), self.fsdp)
+
+    def can_use(self, world_size: int) -> bool:
+        if self.from_checkpoint:
+            return world_size == self.fsdp
+        return self.dp_size(world_size) * self.fsdp == world_size <= self.batch
+
+    def needs_nccl(self) -> bool:
+        return self.sharded
+
 
 DEMO = Config(
-    preset="demo",
-    model=None,
-    lora=0,
-    context=1024,
     batch=16,
-    micro_batch=8,
     steps=40,
-    optimizer="adamw",
     warmup=4,
     decay=0.5,
-    momentum=0.95,
-    weight_decay=0.0,
-    clip=1.0,
     precision="auto",
     checkpoint_every=20,
-    eval_every=0,
     prove=None,
 )
 CPU = replace(
@@ -101,40 +118,8 @@ _EXPORT_FLAGS = {
 
 
 def parse(argv: Sequence[str]) -> Config:
-    parser = argparse.ArgumentParser(add_help=False)
-    size, switch = number(int, 1, 2**20), argparse.BooleanOptionalAction
-    add = parser.add_argument_group("model").add_argument
-    add("--model", metavar="NAME|DIR", help="a Hugging Face name or folder")
-    add("--lora", type=number(int, 0, 4096), metavar="RANK", help="0 trains every weight")
-    add("--lora-alpha", type=number(float, 1e-6, 1e6), metavar="X", help="default: twice the rank")
-    add("--context", type=number(int, 2, 2**20), metavar="N", help="the most tokens in an example")
-    add("--chat-template", type=path, metavar="FILE", help="Jinja, in place of the model's own")
-    add(
-        "--epochs",
-        type=number(float, 1e-6, 1e6),
-        metavar="X",
-        help=f"in place of --steps (cpu and gpu: {EPOCHS})",
-    )
-    add = parser.add_argument_group("the result").add_argument
-    add(
-        "--export", type=str.lower, choices=["best", "last"], help="default: best, by held-out loss"
-    )
-    add("--from-checkpoint", type=path, metavar="DIR", help="only export that checkpoint, to --out")
-    add("--shard-size", type=number(float, 1e-6, 1e3), metavar="GB", help="of the export's files")
-    add(
-        "--show-answers",
-        type=number(int, 0, 16),
-        metavar="N",
-        help="to held-out prompts (default: 3)",
-    )
-    add = parser.add_argument_group("memory (none of these changes the result)").add_argument
-    add("--dp", type=size, metavar="N", help="copies of the model (default: the ranks left over)")
-    add("--fsdp", type=size, metavar="N", help="ranks that shard each copy")
-    add("--micro-batch", type=size, metavar="N", help="the most examples on a rank at once")
-    add("--activation-checkpointing", action=switch, help="recompute each block going backward")
-    add("--offload", action=switch, help="keep weights, gradients and optimizer in CPU memory")
     data = "conversations, prompts with completions, or text: a file or a folder"
-    config = training.parse_config(argv, "finetune", PRESETS, parser, data)
+    config = training.parse_config(argv, "finetune", PRESETS, data)
     given = {word.partition("=")[0] for word in argv if word.startswith("--")}
     if {"--steps", "--epochs"} <= given:
         raise BadInput("give --steps or --epochs, and not both.")
@@ -145,7 +130,7 @@ def parse(argv: Sequence[str]) -> Config:
 
 def validate(config: Config, world_size: int) -> Config:
     """Fill in what is open, and refuse a mesh that does not fit the ranks."""
-    dp = _copies(config, world_size)
+    dp = config.dp_size(world_size)
     if dp * config.fsdp != world_size:
         raise BadInput(f"--dp {dp} × --fsdp {config.fsdp} is not the {world_size} ranks.")
     if config.batch < world_size:
@@ -155,11 +140,11 @@ def validate(config: Config, world_size: int) -> Config:
     if config.from_checkpoint and not config.out:
         raise BadInput("--from-checkpoint needs an --out.")
     answers = 3 if config.model or config.data else 0
-    usual = 3e-3 if config.model is None else 2e-4 if config.lora else 2e-5
+    default_lr = 3e-3 if config.model is None else 2e-4 if config.lora else 2e-5
     return replace(
         config,
         dp=dp,
-        lr=usual if config.lr is None else config.lr,
+        lr=default_lr if config.lr is None else config.lr,
         lora_alpha=config.lora_alpha or 2 * config.lora,
         show_answers=answers if config.show_answers is None else config.show_answers,
     )
@@ -173,28 +158,8 @@ def count_steps(config: Config, examples: int) -> Config:
     return replace(config, epochs=epochs, steps=max(1, steps), warmup=warmup)
 
 
-def _copies(config: Config, world_size: int) -> int:
-    return config.dp or max(1, world_size // config.fsdp)
-
-
-def default_ranks(config: Config) -> int:
-    if config.from_checkpoint:
-        return config.fsdp
-    return config.dp * config.fsdp or max(min(2, config.batch), config.fsdp)
-
-
-def can_use(config: Config, world_size: int) -> bool:
-    if config.from_checkpoint:
-        return world_size == config.fsdp
-    return _copies(config, world_size) * config.fsdp == world_size <= config.batch
-
-
-def needs_nccl(config: Config) -> bool:
-    return config.sharded
-
-
 def smoke_run(config: Config, can_shard: bool) -> Config:
-    """The mesh keeps its kind, and LoRA stays on or off."""
+    """The tiny model on the sample data. It still uses FSDP and LoRA if the job does."""
     return replace(
         config,
         model=None,

@@ -7,14 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import engine
 import models
 import problems
+from engine import NAMES as ENGINES
 from engine import Model
 from everyrank import BadInput, divisors, training
-from everyrank.flags import number
+from everyrank.common.wording import counted
 from everyrank.launch import environ
+from everyrank.training import setting
 from meshes import SPLITTABLE, Layout
+
+
+def mesh(text: str) -> tuple[int, int]:
+    sizes = [part.strip() for part in text.split(",")]
+    if len(sizes) != 2 or not all(size.isdecimal() and 0 < int(size) <= 2**16 for size in sizes):
+        raise argparse.ArgumentTypeError(f"must be two sizes from 1 up, such as 2,1, not {text!r}")
+    return int(sizes[0]), int(sizes[1])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,32 +35,57 @@ class Config(training.Config):
         *("instruction", "max_prompt", "answer_list"),
     )
 
-    group: int
-    micro_batch: int
-    rollout_batch: int
-    temperature: float
-    max_prompt: int
-    max_tokens: int
-    kl: float = 0.001
-    clip_low: float = 0.2
-    clip_high: float = 0.2
-    #: :func:`validate` fills in these two, where they are 0 and ``None``.
-    mini_batch: int = 0
-    max_gap: float | None = None
-    model: str | None = None
-    pretrain: int = 600
-    instruction: str = ""
-    reward: str | None = None
-    answer_list: str | None = None
-    eval_problems: int | None = None
-    pass_k: int = 4
-    trainer_mesh: tuple[int, int] | None = None
-    rollout_mesh: tuple[int, int] | None = None
-    placement: str = "together"
-    engine: str = "torch"
-    server: str | None = None
-    server_flags: Sequence[str] = ()
-    activation_checkpointing: bool = False
+    trainer_mesh: tuple[int, int] | None = setting(
+        None,
+        "default: FSDP over its ranks",
+        type=mesh,
+        metavar="FSDP,TP",
+        heading="meshes and engine",
+    )
+    rollout_mesh: tuple[int, int] | None = setting(
+        None, "default: an engine on each of its ranks", type=mesh, metavar="DP,TP"
+    )
+    placement: str = setting("together", choices=["together", "split"])
+    engine: str = setting("torch", choices=ENGINES)
+    server: str | None = setting(
+        None, "the engine's program, if it is not on the PATH", metavar="PROGRAM"
+    )
+    server_flags: Sequence[str] = setting((), "for that program", type=shlex.split, metavar="TEXT")
+    micro_batch: int = setting(128, "the most samples on a trainer at once")
+    rollout_batch: int = setting(1024, "the most samples in a torch engine at once")
+    activation_checkpointing: bool = setting(False)
+    #: ``None`` leaves it to :func:`validate`.
+    max_gap: float | None = setting(None, "the limit on engine_gap", limits=(0, 100))
+
+    model: str | None = setting(
+        None,
+        "a Hugging Face name or folder (default: a tiny Llama)",
+        metavar="NAME",
+        heading="model and problems",
+    )
+    pretrain: int = setting(600, "the tiny Llama", limits=(0, 10**5))
+    instruction: str = setting("", "added to each question", metavar="TEXT")
+    reward: str | None = setting(
+        None, "your function of (question, completion, answer)", metavar="FILE.py:NAME"
+    )
+    answer_list: str | None = setting(None, "where a row has several", choices=["any", "all"])
+    max_prompt: int = setting(1024, "problems with more tokens are left out")
+    max_tokens: int = setting(7, "the longest sample")
+    eval_problems: int | None = setting(None, "held-out problems to use (default: all)")
+    pass_k: int = setting(4, "samples of each, for pass@k", limits=(1, 1024), metavar="K")
+
+    group: int = setting(
+        8,
+        "samples of each problem",
+        limits=(2, 1024),
+        heading="GRPO (--batch counts problems, not samples)",
+    )
+    #: 0 leaves it to :func:`validate`.
+    mini_batch: int = setting(0, "problems in one update (default: --batch)")
+    temperature: float = setting(1.0, limits=(0.01, 100))
+    kl: float = setting(0.001, "0 needs no reference model", limits=(0, 100))
+    clip_low: float = setting(0.2, "how far a token's ratio may fall below 1", limits=(0, 1))
+    clip_high: float = setting(0.2, "and how far it may rise", limits=(0, 100))
 
     @property
     def packages(self) -> list[str]:
@@ -63,25 +96,30 @@ class Config(training.Config):
         }
         return super().packages + [package for package, needed in needs.items() if needed]
 
+    def default_ranks(self) -> int:
+        if self.placement == "split":
+            return math.prod(self.trainer_mesh or (1,)) + math.prod(self.rollout_mesh or (1,))
+        return math.prod(self.trainer_mesh or self.rollout_mesh or (2,))
+
+    def can_use(self, world_size: int) -> bool:
+        """Whether the meshes can be laid out on that many ranks, with a sample for each."""
+        split, meshes = self.placement == "split", (self.trainer_mesh, self.rollout_mesh)
+        if all(meshes) if split else any(meshes):  # the flags fix the number of ranks
+            return world_size == self.default_ranks()
+        fewest = self.default_ranks() if split else 1
+        return fewest <= world_size <= (self.mini_batch or self.batch) * self.group
+
+    def needs_nccl(self) -> bool:
+        return True
+
 
 _BOXED = "Let's think step by step, and put your final answer within \\boxed{}."
 DEMO = Config(
-    preset="demo",
     steps=60,
     batch=16,
-    group=8,
-    micro_batch=128,
-    rollout_batch=1024,
-    temperature=1.0,
-    max_prompt=1024,
-    max_tokens=7,
-    optimizer="adamw",
     lr=3e-4,
     warmup=1,
     decay=0.0,
-    momentum=0.95,
-    weight_decay=0.0,
-    clip=1.0,
     checkpoint_every=20,
     eval_every=5,
     prove=None,
@@ -130,49 +168,8 @@ PRESETS = {config.preset: config for config in (DEMO, SMOLLM2, DEEPSCALER)}
 _PARAMETERS = {SMOLLM2.model: 135e6, DEEPSCALER.model: 1.78e9}
 
 
-def mesh(text: str) -> tuple[int, int]:
-    sizes = [part.strip() for part in text.split(",")]
-    if len(sizes) != 2 or not all(size.isdecimal() and 0 < int(size) <= 2**16 for size in sizes):
-        raise argparse.ArgumentTypeError(f"must be two sizes from 1 up, such as 2,1, not {text!r}")
-    return int(sizes[0]), int(sizes[1])
-
-
 def parse(argv: Sequence[str]) -> Config:
-    parser = argparse.ArgumentParser(add_help=False)
-    size, fraction = number(int, 1, 2**20), number(float, 0, 1)
-    add = parser.add_argument_group("meshes and engine").add_argument
-    add("--trainer-mesh", type=mesh, metavar="FSDP,TP", help="default: FSDP over its ranks")
-    add(
-        "--rollout-mesh", type=mesh, metavar="DP,TP", help="default: an engine on each of its ranks"
-    )
-    add("--placement", type=str.lower, choices=["together", "split"])
-    add("--engine", type=str.lower, choices=engine.NAMES)
-    add("--server", metavar="PROGRAM", help="the engine's program, if it is not on the PATH")
-    add("--server-flags", type=shlex.split, metavar="TEXT", help="for that program")
-    add("--micro-batch", type=size, metavar="N", help="the most samples on a trainer at once")
-    add(
-        "--rollout-batch", type=size, metavar="N", help="the most samples in a torch engine at once"
-    )
-    add("--activation-checkpointing", action=argparse.BooleanOptionalAction)
-    add("--max-gap", type=number(float, 0, 100), metavar="X", help="the limit on engine_gap")
-    add = parser.add_argument_group("model and problems").add_argument
-    add("--model", metavar="NAME", help="a Hugging Face name or folder (default: a tiny Llama)")
-    add("--pretrain", type=number(int, 0, 10**5), metavar="N", help="the tiny Llama")
-    add("--instruction", metavar="TEXT", help="added to each question")
-    add("--reward", metavar="FILE.py:NAME", help="your function of (question, completion, answer)")
-    add("--answer-list", type=str.lower, choices=["any", "all"], help="where a row has several")
-    add("--max-prompt", type=size, metavar="N", help="problems with more tokens are left out")
-    add("--max-tokens", type=size, metavar="N", help="the longest sample")
-    add("--eval-problems", type=size, metavar="N", help="held-out problems to use (default: all)")
-    add("--pass-k", type=number(int, 1, 1024), metavar="K", help="samples of each, for pass@k")
-    add = parser.add_argument_group("GRPO (--batch counts problems, not samples)").add_argument
-    add("--group", type=number(int, 2, 1024), metavar="N", help="samples of each problem")
-    add("--mini-batch", type=size, metavar="N", help="problems in one update (default: --batch)")
-    add("--temperature", type=number(float, 0.01, 100), metavar="X")
-    add("--kl", type=number(float, 0, 100), metavar="X", help="0 needs no reference model")
-    add("--clip-low", type=fraction, metavar="X", help="how far a token's ratio may fall below 1")
-    add("--clip-high", type=number(float, 0, 100), metavar="X", help="and how far it may rise")
-    return training.parse_config(argv, "grpo_math", PRESETS, parser, problems.HELP)
+    return training.parse_config(argv, "grpo_math", PRESETS, problems.HELP)
 
 
 def validate(config: Config, world_size: int) -> Config:
@@ -202,26 +199,6 @@ def validate(config: Config, world_size: int) -> Config:
         prove=not config.model if config.prove is None else config.prove,
         max_gap=default_gap if config.max_gap is None else config.max_gap,
     )
-
-
-def default_ranks(config: Config) -> int:
-    meshes = config.trainer_mesh, config.rollout_mesh
-    if config.placement == "split":
-        return sum(math.prod(mesh or (1,)) for mesh in meshes)
-    return math.prod(config.trainer_mesh or config.rollout_mesh or (2,))
-
-
-def can_use(config: Config, world_size: int) -> bool:
-    """Whether the meshes can be laid out on that many ranks, with a sample for each."""
-    given = [mesh for mesh in (config.trainer_mesh, config.rollout_mesh) if mesh]
-    if len(given) >= (2 if config.placement == "split" else 1):  # they leave no rank over
-        return world_size == default_ranks(config)
-    fewest = default_ranks(config) if config.placement == "split" else 1
-    return fewest <= world_size <= (config.mini_batch or config.batch) * config.group
-
-
-def needs_nccl(config: Config) -> bool:
-    return True
 
 
 def smoke_run(config: Config, can_shard: bool) -> Config:
@@ -255,7 +232,8 @@ def gpu_bytes(config: Config, world_size: int) -> float | None:
         return None if config.model else 0
     chosen = layout(config, world_size, None)
     number_bytes = 4 if config.precision == "fp32" else 2
-    trainer = (16 + number_bytes * bool(config.kl)) / len(chosen.trainers)
+    reference_bytes = number_bytes if config.kl else 0
+    trainer = (16 + reference_bytes) / len(chosen.trainers)
     rollouts = number_bytes / chosen.rollout_tp
     return _PARAMETERS[config.model] * (
         max(trainer, rollouts) if chosen.split else trainer + rollouts
@@ -294,7 +272,7 @@ def _fit(
     if asked is None or asked in fitting:
         return asked or fitting[0]
     if math.prod(asked) != ranks:
-        reason = f"it has {ranks} rank{'s' * (ranks > 1)} to fill"
+        reason = f"it has {counted(ranks, 'rank')} to fill"
     options = " or ".join(f"{first},{tp}" for first, tp in fitting)
     raise BadInput(f"{flag} {asked[0]},{asked[1]} does not fit: {reason}. Use {options}.")
 

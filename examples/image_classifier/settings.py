@@ -1,6 +1,5 @@
 """The config, its presets and flags, and what is refused before any rank starts."""
 
-import argparse
 import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,31 +7,42 @@ from dataclasses import dataclass, replace
 import network
 from everyrank import BadInput, training
 from everyrank.data import IMAGES_HELP, images, pixels
-from everyrank.flags import number
+from everyrank.training import setting
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(training.Config):
     PATHS = (*training.Config.PATHS, "weights", "labels")
 
-    model: str
-    size: int
-    weights: str | None = None
-    width: int = 16
-    batch_norm: bool = False
-    augment: bool = False
-    label_smoothing: float = 0.0
-    labels: str | None = None
+    model: str = setting(
+        "convnet",
+        "convnet, one of torchvision, timm/NAME",
+        type=str.lower,
+        metavar="NAME",
+        heading="model and images",
+    )
+    weights: str | None = setting(
+        None, "to start from: DEFAULT, another name, a file, or none", metavar="NAME"
+    )
+    width: int = setting(16, "the convnet's first channels", limits=(1, 1024))
+    batch_norm: bool = setting(False, "in the convnet")
+    size: int = setting(28, "images become N × N pixels", limits=(4, 1024))
+    augment: bool = setting(False, "crop and mirror the training images at random")
+    label_smoothing: float = setting(0.0, limits=(0, 1))
+    labels: str | None = setting(
+        None, "a table of them, or: folders (default: what is there)", metavar="FILE"
+    )
 
     @property
     def packages(self) -> list[str]:
-        return super().packages + ["timm"] * self.model.startswith(network.TIMM)
+        return super().packages + (["timm"] if self.model.startswith(network.TIMM) else [])
+
+    def can_use(self, world_size: int) -> bool:
+        """Whether the batch splits evenly, into at least the two images that BatchNorm needs."""
+        return world_size == 1 or (self.batch % world_size == 0 and self.batch // world_size >= 2)
 
 
 DEMO = Config(
-    preset="demo",
-    model="convnet",
-    size=28,
     batch=96,
     steps=186,
     optimizer="muon",
@@ -95,20 +105,10 @@ PRESETS = {config.preset: config for config in (DEMO, CPU, FINETUNE, GPU)}
 
 
 def parse(argv: Sequence[str]) -> Config:
-    parser, switch = argparse.ArgumentParser(add_help=False), argparse.BooleanOptionalAction
-    add = parser.add_argument_group("model and images").add_argument
-    add("--model", type=str.lower, metavar="NAME", help="convnet, one of torchvision, timm/NAME")
-    add("--weights", metavar="NAME", help="to start from: DEFAULT, another name, a file, or none")
-    add("--width", type=number(int, 1, 1024), metavar="N", help="the convnet's first channels")
-    add("--batch-norm", action=switch, help="in the convnet")
-    add("--size", type=number(int, 4, 1024), metavar="N", help="images become N × N pixels")
-    add("--augment", action=switch, help="crop and mirror the training images at random")
-    add("--label-smoothing", type=number(float, 0, 1), metavar="X")
-    add("--labels", metavar="FILE", help="a table of them, or: folders (default: what is there)")
-    config = training.parse_config(argv, "image_classifier", PRESETS, parser, IMAGES_HELP)
+    config = training.parse_config(argv, "image_classifier", PRESETS, IMAGES_HELP)
     if config.model.startswith(network.TIMM):  # unless the flags say otherwise, it is fine-tuned
         argv = ["--preset", FINETUNE.preset, "--weights", "DEFAULT", *argv]
-        config = training.parse_config(argv, "image_classifier", PRESETS, parser, IMAGES_HELP)
+        config = training.parse_config(argv, "image_classifier", PRESETS, IMAGES_HELP)
     return config
 
 
@@ -116,19 +116,6 @@ def validate(config: Config, world_size: int) -> Config:
     if config.batch % world_size:
         raise BadInput(f"--batch {config.batch} must be a multiple of the {world_size} ranks.")
     return replace(config, weights=None) if str(config.weights).lower() == "none" else config
-
-
-def default_ranks(config: Config) -> int:
-    return 2
-
-
-def can_use(config: Config, world_size: int) -> bool:
-    """Whether the batch splits evenly, into at least the two images that BatchNorm needs."""
-    return world_size == 1 or (config.batch % world_size == 0 and config.batch // world_size >= 2)
-
-
-def needs_nccl(config: Config) -> bool:
-    return False
 
 
 def smoke_run(config: Config, can_shard: bool) -> Config:

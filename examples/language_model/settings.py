@@ -1,6 +1,5 @@
 """The config, its presets and flags, and what is refused before any rank starts."""
 
-import argparse
 import math
 import textwrap
 from collections.abc import Sequence
@@ -8,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from everyrank import BadInput, divisors, plan, training
-from everyrank.flags import number
 from everyrank.models import LlamaConfig
+from everyrank.training import setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,54 +16,63 @@ class Config(training.Config):
     PATHS = (*training.Config.PATHS, "tokenizer")
     FREE = (*training.Config.FREE, "text_key", "read_as", "end_token", "prompt", "sample")
 
-    vocabulary: int
-    hidden_size: int
-    intermediate_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    rope_base: float
-    context: int
-    micro_batch: int
-    activation_checkpointing: bool = False
     #: 0 stands for the ranks that are left over, until :func:`validate` has counted them.
-    dp: int = 0
-    fsdp: int = 1
-    tp: int = 1
-    tokenizer: str | None = None
-    end_token: str | None = None
-    text_key: str = "text"
-    read_as: str | None = None
-    prompt: str = "\n"
-    sample: int = 120
+    dp: int = setting(
+        0,
+        "copies of the model (default: the ranks left over)",
+        heading="mesh (the product is the number of ranks)",
+    )
+    fsdp: int = setting(1, "ranks that shard each copy")
+    tp: int = setting(1, "ranks that split each matrix")
+    micro_batch: int = setting(48, "the most sequences on a rank at once")
+    activation_checkpointing: bool = setting(False)
+
+    hidden_size: int = setting(64, "of the residual stream", heading="model and text")
+    intermediate_size: int = setting(192, "of the MLP")
+    vocabulary: int = setting(256)
+    layers: int = setting(2)
+    heads: int = setting(4)
+    kv_heads: int = setting(4)
+    context: int = setting(32)
+    rope_base: float = setting(10_000.0, limits=(1, 1e12))
+    tokenizer: str | None = setting(
+        None, "a Hugging Face name, folder or file (default: bytes)", metavar="NAME"
+    )
+    end_token: str | None = setting(
+        None, "after each document (default: the tokenizer's own)", metavar="TEXT"
+    )
+    text_key: str = setting("text", "the same as --columns text=KEY", metavar="KEY")
+    read_as: str | None = setting(None, "default: by a file's ending", choices=["text", "rows"])
+    prompt: str = setting("\n", "how the closing sample begins", metavar="TEXT")
+    sample: int = setting(120, "its length, in tokens", limits=(0, 100_000))
 
     @property
     def packages(self) -> list[str]:
-        return super().packages + ["tokenizers"] * bool(self.tokenizer)
+        return super().packages + (["tokenizers"] if self.tokenizer else [])
+
+    def dp_size(self, world_size: int) -> int:
+        return self.dp or max(1, world_size // (self.fsdp * self.tp))
+
+    def default_ranks(self) -> int:
+        return self.dp * self.fsdp * self.tp or max(2, self.fsdp * self.tp)
+
+    def can_use(self, world_size: int) -> bool:
+        data_ranks = self.dp_size(world_size) * self.fsdp
+        return data_ranks * self.tp == world_size and self.batch % data_ranks == 0
+
+    def needs_nccl(self) -> bool:
+        return self.fsdp * self.tp > 1
 
 
 DEMO = Config(
-    preset="demo",
-    vocabulary=256,
-    hidden_size=64,
-    intermediate_size=192,
-    layers=2,
-    heads=4,
-    kv_heads=4,
-    rope_base=10_000.0,
-    context=32,
     batch=48,
-    micro_batch=48,
     steps=150,
     optimizer="muon",
     lr=1e-2,
     warmup=10,
     decay=0.6,
     momentum=0.8,
-    weight_decay=0.0,
-    clip=1.0,
     checkpoint_every=50,
-    eval_every=0,
     prove=True,
 )
 CPU = replace(
@@ -158,33 +166,13 @@ PRESETS = {config.preset: config for config in (DEMO, CPU, LAPTOP, GPU, LLAMA2_7
 
 
 def parse(argv: Sequence[str]) -> Config:
-    parser = argparse.ArgumentParser(add_help=False)
-    size = number(int, 1, 2**20)
-    add = parser.add_argument_group("mesh (the product is the number of ranks)").add_argument
-    add("--dp", type=size, metavar="N", help="copies of the model (default: the ranks left over)")
-    add("--fsdp", type=size, metavar="N", help="ranks that shard each copy")
-    add("--tp", type=size, metavar="N", help="ranks that split each matrix")
-    add("--micro-batch", type=size, metavar="N", help="the most sequences on a rank at once")
-    add("--activation-checkpointing", action=argparse.BooleanOptionalAction)
-    add = parser.add_argument_group("model and text").add_argument
-    add("--hidden-size", "--width", type=size, metavar="N", help="of the residual stream")
-    add("--intermediate-size", "--hidden", type=size, metavar="N", help="of the MLP")
-    for flag in ("--vocabulary", "--layers", "--heads", "--kv-heads", "--context"):
-        add(flag, type=size, metavar="N")
-    add("--rope-base", type=number(float, 1, 1e12), metavar="X")
-    add("--tokenizer", metavar="NAME", help="a Hugging Face name, folder or file (default: bytes)")
-    add("--end-token", metavar="TEXT", help="after each document (default: the tokenizer's own)")
-    add("--text-key", metavar="KEY", help="the same as --columns text=KEY")
-    add("--read-as", type=str.lower, choices=["text", "rows"], help="default: by a file's ending")
-    add("--prompt", metavar="TEXT", help="how the closing sample begins")
-    add("--sample", type=number(int, 0, 100_000), metavar="N", help="its length, in tokens")
     data = "a text, JSON, CSV or Parquet file, or a folder of them"
-    return training.parse_config(argv, "language_model", PRESETS, parser, data)
+    return training.parse_config(argv, "language_model", PRESETS, data)
 
 
 def validate(config: Config, world_size: int) -> Config:
     """Fill in ``dp``, and refuse a mesh that does not fit the ranks, the batch or the model."""
-    dp, fsdp, tp = _copies(config, world_size), config.fsdp, config.tp
+    dp, fsdp, tp = config.dp_size(world_size), config.fsdp, config.tp
     if dp * fsdp * tp != world_size:
         raise BadInput(f"--dp {dp} × --fsdp {fsdp} × --tp {tp} is not the {world_size} ranks.")
     if config.batch % (dp * fsdp):
@@ -205,25 +193,8 @@ def validate(config: Config, world_size: int) -> Config:
     return replace(config, dp=dp)
 
 
-def _copies(config: Config, world_size: int) -> int:
-    return config.dp or max(1, world_size // (config.fsdp * config.tp))
-
-
-def default_ranks(config: Config) -> int:
-    return config.dp * config.fsdp * config.tp or max(2, config.fsdp * config.tp)
-
-
-def can_use(config: Config, world_size: int) -> bool:
-    data_ranks = _copies(config, world_size) * config.fsdp
-    return data_ranks * config.tp == world_size and config.batch % data_ranks == 0
-
-
-def needs_nccl(config: Config) -> bool:
-    return config.fsdp * config.tp > 1
-
-
 def smoke_run(config: Config, can_shard: bool) -> Config:
-    """The mesh keeps its kind."""
+    """A tiny model on a short text. It still uses TP, or else FSDP, if the job does."""
     tp = 2 if can_shard and config.tp > 1 else 1
     fsdp = 2 if can_shard and config.fsdp > 1 and tp == 1 else 1
     return replace(
