@@ -17,7 +17,7 @@ from everyrank.training.optimizers import learning_rate
 
 def settings_of(config: Config) -> dict[str, Any]:
     """The fields that act through the steps of training, as JSON values."""
-    free = (*getattr(config, "FREE", Config.FREE), *getattr(config, "PATHS", Config.PATHS))
+    free = (*config.FREE, *config.PATHS)
     fields = {name: value for name, value in vars(config).items() if name not in free}
     return json.loads(json.dumps(fields, default=str))
 

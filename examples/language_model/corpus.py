@@ -77,7 +77,7 @@ def prepare(
     read_as: str | None = None,
 ) -> Corpus:
     """Tokenise ``path``, or Python's own source, unless ``--cache`` has it already."""
-    documents = Documents(options, config.text_key, read_as)
+    documents = Documents(options, read_as)
     found = documents.find(path)
     paths = [*found.train, *found.held_out]
     size = sum(file.stat().st_size for file in paths)
@@ -87,7 +87,7 @@ def prepare(
     dtype = np.min_scalar_type(tokenizer.size - 1)
     notes: dict[str, Any] = {}
     chunks = (ids.astype(dtype).tobytes() for ids in _tokens(documents, found, tokenizer, notes))
-    reading = (config.text_key, options.columns, options.max_skipped, read_as, len(found.train))
+    reading = (options.columns, options.max_skipped, read_as, len(found.train))
     key = (tokenizer.definition, tokenizer.separator, reading)
     assert config.cache
     cached = training.cached(config.cache, paths, key, size, chunks, lambda: notes)

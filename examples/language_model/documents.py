@@ -15,11 +15,9 @@ _TOKEN_IDS = re.compile(rb"[\s\[\],]*(\d{1,6}[\s\[\],]+){100,}\d*")
 class Documents:
     """With no ``read_as``, each file's ending says whether it is ``text`` or ``rows``."""
 
-    def __init__(self, options: rows.Options, text_key: str, read_as: str | None) -> None:
+    def __init__(self, options: rows.Options, read_as: str | None) -> None:
         self.options, self.read_as = options, read_as
         asked = columns.parse(options.columns, examples.ROLES)
-        if text_key != "text":
-            asked.setdefault("text", text_key)
         self.reader = examples.reader(asked, options.max_skipped)
         self.names_columns = bool(asked)
         #: How many have been read.

@@ -14,7 +14,7 @@ from everyrank.training import setting
 @dataclass(frozen=True, kw_only=True)
 class Config(training.Config):
     PATHS = (*training.Config.PATHS, "tokenizer")
-    FREE = (*training.Config.FREE, "text_key", "read_as", "end_token", "prompt", "sample")
+    FREE = (*training.Config.FREE, "read_as", "end_token", "prompt", "sample")
 
     #: 0 stands for the ranks that are left over, until :func:`validate` has counted them.
     dp: int = setting(
@@ -41,7 +41,6 @@ class Config(training.Config):
     end_token: str | None = setting(
         None, "after each document (default: the tokenizer's own)", metavar="TEXT"
     )
-    text_key: str = setting("text", "the same as --columns text=KEY", metavar="KEY")
     read_as: str | None = setting(None, "default: by a file's ending", choices=["text", "rows"])
     prompt: str = setting("\n", "how the closing sample begins", metavar="TEXT")
     sample: int = setting(120, "its length, in tokens", limits=(0, 100_000))
@@ -181,8 +180,7 @@ def validate(config: Config, world_size: int) -> Config:
         )
     if config.hidden_size % (2 * config.heads) or config.heads % config.kv_heads:
         raise BadInput(
-            "--hidden-size (--width) must be a multiple of twice --heads, and --heads one of "
-            "--kv-heads."
+            "--hidden-size must be a multiple of twice --heads, and --heads one of --kv-heads."
         )
     split = (config.kv_heads, config.intermediate_size, config.context, config.vocabulary)
     if tp not in (fitting := divisors(math.gcd(*split))):
@@ -214,7 +212,6 @@ def smoke_run(config: Config, can_shard: bool) -> Config:
         data=Path(textwrap.__file__),
         tokenizer=None,
         end_token=None,
-        text_key="text",
         read_as=None,
         sample=0,
     )

@@ -18,7 +18,7 @@ MATCH = "the first steps match one process"
 FULL = pytest.mark.full
 LESSON = Lesson(
     world_sizes=(2, 1, 3, 4),
-    quick=("--steps", "4", "--width", "32", "--hidden", "64", "--sample", "5"),
+    quick=("--steps", "4", "--hidden-size", "32", "--intermediate-size", "64", "--sample", "5"),
     breaks=(
         Break(
             "loss over the global batch",
@@ -149,13 +149,6 @@ def test_a_module_of_the_readers_own_is_not_passed_over():
     assert not fused.suits(model, settings.DEMO, cpu)
 
 
-def test_the_released_flags_name_the_same_sizes():
-    parse = harness.sibling(NAME, "settings").parse
-    config = parse(["--hidden-size", "48", "--intermediate-size", "80"])
-    assert (config.hidden_size, config.intermediate_size) == (48, 80)
-    assert parse(["--width", "48", "--hidden", "80"]) == config
-
-
 def preset_config(preset, **changes):
     settings = harness.sibling(NAME, "settings")
     return settings.model_config(replace(settings.PRESETS[preset], **changes), 256)
@@ -200,7 +193,7 @@ def test_every_preset_gives_the_same_logits_in_transformers(preset, tmp_path):
 
 def tokenise(path, tokenizer=None):
     corpus = harness.sibling(NAME, "corpus")
-    flags = Namespace(cache=path.parent / "cache", context=8, text_key="text")
+    flags = Namespace(cache=path.parent / "cache", context=8)
     return corpus.prepare(flags, tokenizer or harness.sibling(NAME, "tokens").Bytes(), path)
 
 

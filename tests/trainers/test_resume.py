@@ -20,6 +20,7 @@ from tests.trainers import runs
 from tests.trainers.runs import assert_identical, cut_back, saved_steps, train
 
 LM = "language_model"
+RELEASED = Path(__file__).parents[1] / "released"
 KEEPING_ALL = ("--steps", 9, "--checkpoint-every", 3, "--keep", 9)
 
 
@@ -51,7 +52,7 @@ def test_the_second_resume_is_as_exact_as_the_first(name, flags, tmp_path):
 
 
 def test_the_fp16_scaler_is_restored(tmp_path):
-    flags = (*KEEPING_ALL, "--precision", "fp16", "--batch", 2, "--context", 4, "--width", 8)
+    flags = (*KEEPING_ALL, "--precision", "fp16", "--batch", 2, "--context", 4, "--hidden-size", 8)
     (tmp_path / "text").write_text("to be or not to be\n" * 40)
     flags += ("--data", tmp_path / "text")
     unbroken = train(LM, tmp_path / "unbroken", *flags)
@@ -219,12 +220,19 @@ def test_a_resume_takes_a_flag_only_if_steps_are_left_for_it(unbroken, tmp_path,
     assert "--warmup was 2 and is now 5, which has no" in refusal(out, *longer, "--warmup", 5)
 
 
+def released_flags(name):
+    """Those that the run in ``tests/released`` was started with, under today's names."""
+    flags = (RELEASED / name / "flags.txt").read_text().split()
+    if name != LM:
+        return flags
+    renamed = {"--width": "--hidden-size", "--hidden": "--intermediate-size"}
+    return [*(renamed.get(flag, flag) for flag in flags), "--data", RELEASED / LM / "text.txt"]
+
+
 def test_a_checkpoint_with_no_settings_is_held_to_its_learning_rate(tmp_path):
-    released = Path(__file__).parents[1] / "released" / LM
-    out = shutil.copytree(released, tmp_path / "out")
-    flags = [*(released / "flags.txt").read_text().split(), "--data", released / "text.txt"]
+    out = shutil.copytree(RELEASED / LM, tmp_path / "out")
     with pytest.raises(everyrank.BadInput, match="the last learning rate was"):
-        harness.run(LM, out, *flags, "--steps", 2, "--lr", 0.5)
+        harness.run(LM, out, *released_flags(LM), "--steps", 2, "--lr", 0.5)
 
 
 def test_pruning_spares_what_the_trainer_did_not_write(unbroken, tmp_path):
@@ -330,9 +338,8 @@ def test_a_disk_that_is_really_full(spare, unbroken, tmp_path):
 @pytest.mark.parametrize("name", [LM, "image_classifier"])
 def test_a_released_checkpoint_still_resumes(name, tmp_path):
     """``tests/released/<name>`` holds format 1 at step 2, and the log of the whole run."""
-    released = Path(__file__).parents[1] / "released" / name
+    released = RELEASED / name
     out = shutil.copytree(released, tmp_path / "out")
-    flags = (released / "flags.txt").read_text().split()
-    harness.run(name, out, *flags, *(["--data", released / "text.txt"] if name == LM else []))
+    harness.run(name, out, *released_flags(name))
     assert runs.curve(out) == pytest.approx(runs.curve(released), abs=1e-4)
     assert runs.curve(out, "seconds")[:2] == runs.curve(released, "seconds")[:2]
