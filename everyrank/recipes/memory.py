@@ -27,7 +27,7 @@ def require_fit(
     ``gpu`` is a name in the planner's table, or any name if ``gigabytes`` gives its memory.
     """
     needed = None
-    if workload.is_importable:
+    if workload.is_trainer:
         with workload.imported("settings") as settings:
             config = settings.validate(settings.parse(arguments), world_size)
             needed = settings.gpu_bytes(config, world_size)

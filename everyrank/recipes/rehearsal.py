@@ -110,12 +110,11 @@ def compare_rehearsals(
     """
     same_code = named[0].is_copied_to(written[0].entry)
     run.check("the job runs the code that was named", same_code, equals=True)
-    run.metrics["rehearsed"] = named[0].is_importable
-    if not named[0].is_importable:
-        reason = "importing it would run it" if named[0].is_trainer else "it has no smoke run"
+    run.metrics["rehearsed"] = named[0].is_trainer
+    if not named[0].is_trainer:
         print(
-            f"{named[0].name} was NOT rehearsed, and its flags were not checked: {reason}. "
-            "The checks here cover the job's files only. Try it under torchrun first."
+            f"{named[0].name} was NOT rehearsed, and its flags were not checked: it has no smoke "
+            "run. The checks here cover the job's files only. Try it under torchrun first."
         )
         return None
     from_file = rehearse_trainer(run, *written, _FROM_FILE)

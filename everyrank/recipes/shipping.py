@@ -57,7 +57,7 @@ def ship(
     folders = [own.relative_to(run.out).as_posix()] if project or sent_whole else []
     try:
         run.files.reserve([*folders, *contents])
-        if workload.is_importable:
+        if workload.is_trainer:
             reserve_rehearsals(run)
         if sent_whole:
             _refuse_strangers(run, own)

@@ -99,12 +99,6 @@ class Workload:
                     f"folder, so give {os.path.relpath(value, self.entry.parent)}.".strip()
                 )
 
-    @cached_property
-    def is_importable(self) -> bool:
-        """Whether it is a trainer whose import runs nothing, so that we can ask it questions."""
-        settings = self.entry.with_name("settings.py")
-        return self.is_trainer and _defines(self.entry, "main") and _defines(settings, "validate")
-
     @contextmanager
     def imported(self, module: str) -> Iterator[Any]:
         """One of the trainer's modules. Its refusals, inside, get the trainer's name in front."""
@@ -127,11 +121,11 @@ class Workload:
         return list(given or (default if self.is_trainer else ()))
 
     def config(self, arguments: Sequence[str], world_size: int) -> Config | None:
-        """The flags as the trainer will read them on ``world_size`` ranks, if it is importable.
+        """The flags as the trainer will read them on ``world_size`` ranks. None for a script.
 
         Raises :class:`BadInput` now for what it would refuse there, after the wait in the queue.
         """
-        if not self.is_importable:
+        if not self.is_trainer:
             return None
         settings: Settings[Any]
         # A copy starts in its own folder, so the paths in its flags are from there.
@@ -152,7 +146,7 @@ class Workload:
         return "".join(f"{line}\n" for line in lines)
 
     def has_preset(self, name: str) -> bool:
-        if not self.is_importable:
+        if not self.is_trainer:
             return False
         with self.imported("settings") as settings:
             return name in settings.PRESETS
@@ -219,6 +213,12 @@ def _trainers_entry(entry: Path) -> Path:
         raise BadInput(
             f"{entry.parent.name} is not a trainer or a copy of one. For any other torchrun "
             f"script, give --script {entry}"
+        )
+    # The recipes import a trainer to check and rehearse it. Without a main, that would train.
+    if not (_defines(entry, "main") and _defines(entry.with_name("settings.py"), "validate")):
+        raise BadInput(
+            f"{entry.parent} lacks a trainer's form: a function main in main.py, and validate in "
+            f"settings.py. To run it as any other torchrun script, give --script {entry}"
         )
     return entry
 

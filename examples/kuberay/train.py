@@ -66,15 +66,15 @@ def one_rank(job: Namespace, folder: Path, job_id: str) -> None:
         os.chdir(entry.parent)
     if dumps := os.environ.get("TORCH_FR_DUMP_TEMP_FILE"):  # torch does not make its folder
         Path(dumps).parent.mkdir(parents=True, exist_ok=True)
-    config = workload.config(job.arguments, job.workers)
+    config = workload.config(job.arguments, job.workers)  # None for a script
     # Not dist.get_rank(): with `.config` above, Ray would try to pickle torch.distributed.config.
     rank = ray.train.get_context().get_world_rank()
-    if rank == 0 and workload.is_trainer:  # NFS keeps the locks of a dead machine
-        locks.take_over(job.out, (config and config.cache) or default_cache(), job_id)
+    if rank == 0 and config:  # NFS keeps the locks of a dead machine
+        locks.take_over(job.out, config.cache or default_cache(), job_id)
     _server = hand_over()  # the ranks' store lasts as long as this name does
     if doctor.main(["--device", job.device, "--shared", str(job.out)]):
         raise RuntimeError("the preflight check failed. Its report is above.")
-    if not workload.is_importable:
+    if not workload.is_trainer:
         run_script(entry, job, job_id)
         return
     # Ray answers an error with a restart. A run that resumes would skip the check that failed.
@@ -125,7 +125,7 @@ def main() -> int:
     except (BadInput, ray.train.TrainingFailedError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, BadInput) else 1
-    if not workload.is_importable:  # it reports nothing to Ray
+    if not workload.is_trainer:  # it reports nothing to Ray
         print(f"{workload.name} ended with status 0 on every rank.")
         return 0
     print(f"Ray's result: {json.dumps(result.metrics)}\nIts checkpoint: {result.checkpoint.path}")

@@ -226,12 +226,11 @@ run.check("the job starts the ranks that were planned for", ranks, equals=world_
 values, program = written["hyperparameters"], run.out / "job/source" / recipes.PROGRAM
 if workload.is_trainer:
     shipped, arrived = recipes.find_trainer(str(program)), hyperparameters.to_flags(values)
-    same = config is None or vars(workload.config(arrived, world_size)) == vars(config)
+    same = vars(workload.config(arrived, world_size)) == vars(config)
 else:
     script, arrived = hyperparameters.to_script(values)
     shipped, same = recipes.find_script(program / script), arrived == given
-if config or not workload.is_trainer:
-    run.check("every flag arrives as it was given", same, equals=True)
+run.check("every flag arrives as it was given", same, equals=True)
 rehearsals = recipes.compare_rehearsals(
     run, (workload, given), (shipped, arrived), check="the job's weights match a direct run"
 )

@@ -7,7 +7,7 @@ import pytest
 
 from everyrank import BadInput, catalog, recipes, training
 from tests import harness
-from tests.recipes.scripts import edited_language_model, script_with_siblings
+from tests.recipes.scripts import edited_language_model, project, script_with_siblings
 
 RECIPES = [program.name for program in catalog.programs() if program.is_recipe]
 ONE_OR_ALL = [pytest.param(n, marks=[] if n == "slurm" else pytest.mark.full) for n in RECIPES]
@@ -148,8 +148,18 @@ def test_a_job_that_does_not_fit_its_gpus_is_refused(name, job, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_recipes_records_go_out_of_date_with_any_trainer():
-    for name in RECIPES:
-        assert {"language_model/main.py", "image_classifier/main.py"} < set(
-            catalog.find(name).sources()
-        )
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"main.py": "from everyrank import training", "settings.py": "def validate(): ..."},
+        {"main.py": "from everyrank import training\ndef main(): ..."},
+    ],
+    ids=["no main", "no settings"],
+)
+def test_a_trainer_that_cannot_be_rehearsed_is_refused_and_goes_as_a_script(files, tmp_path):
+    main, out = project(tmp_path / "copy", files), tmp_path / "out"
+    with pytest.raises(BadInput, match=r"lacks a trainer's form.*give --script .*main\.py"):
+        harness.run("slurm", out, "--trainer", main.parent)
+    assert not out.exists()
+    harness.run("slurm", out, "--script", main)
+    assert shipped(out) == {"main.py"}
