@@ -1,4 +1,7 @@
-"""Stand-in GPUs, on which torch's CUDA and NCCL code runs with true numbers. See ../README.md."""
+"""Simulated GPUs, on which torch's CUDA and NCCL code runs with true numbers. See README.md.
+
+This module does not import torch.
+"""
 
 import atexit
 import ctypes
@@ -6,15 +9,19 @@ import functools
 import os
 import shutil
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
+from everyrank.errors import BadInput
 from everyrank.simulator import build
 
 STARTUP = Path(__file__).resolve().parent / "startup"
+#: As ``kMaxGpus`` in library/driver.h.
+MAX_GPUS = 64
 
 
-class Waits(NamedTuple):
+@dataclass(frozen=True)
+class Waits:
     """How often the host has waited for a GPU. Subtract two to count the waits between them."""
 
     #: For the default stream, or for the whole device.
@@ -22,30 +29,32 @@ class Waits(NamedTuple):
     #: For an event, or for another stream.
     other: int
 
-    def __sub__(self, earlier):
+    def __sub__(self, earlier: "Waits") -> "Waits":
         return Waits(self.compute_stream - earlier.compute_stream, self.other - earlier.other)
 
 
-def environment(gpus=2, capability=80, driver=13000, memory=16 * 2**30):
+def environment(
+    gpus: int = 2, capability: int = 80, driver: int = 13000, memory: int = 16 * 2**30
+) -> dict[str, str]:
     """``os.environ``, changed so that a Python process and all its descendants have these GPUs.
 
     :param capability: the compute capability, as in ``sm_80``. A T4 has 75 and a V100 has 70.
     :param driver: the newest CUDA that the driver supports: 12040 is 12.4.
     :param memory: the bytes that one process can allocate on each GPU.
     """
-    if not 0 <= gpus <= 64:
-        raise ValueError(f"the stand-in has 0 to 64 GPUs, not {gpus}")
+    if not 0 <= gpus <= MAX_GPUS:
+        raise BadInput(f"a simulated machine has 0 to {MAX_GPUS} GPUs, not {gpus}.")
     library = build.library()
     env = {
         **os.environ,
-        "STANDIN_GPUS": str(gpus),
-        "STANDIN_CAPABILITY": str(capability),
-        "STANDIN_DRIVER": str(driver),
-        "STANDIN_MEMORY": str(memory),
-        "STANDIN_SCRATCH": _scratch(),
+        "EVERYRANK_SIMULATOR_GPUS": str(gpus),
+        "EVERYRANK_SIMULATOR_CAPABILITY": str(capability),
+        "EVERYRANK_SIMULATOR_DRIVER": str(driver),
+        "EVERYRANK_SIMULATOR_MEMORY": str(memory),
+        "EVERYRANK_SIMULATOR_SCRATCH": _scratch(),
         "LD_PRELOAD": _in_front("LD_PRELOAD", library),
         "LD_LIBRARY_PATH": _in_front("LD_LIBRARY_PATH", library.parent),
-        "PYTHONPATH": _in_front("PYTHONPATH", STARTUP, build.ROOT),
+        "PYTHONPATH": _in_front("PYTHONPATH", STARTUP),
         # Otherwise torch replaces some operators by kernels that it compiles for the GPU.
         "TORCH_DISABLE_NATIVE_JIT": "1",
         # After a timeout the flight recorder writes a file, by default in the home folder.
@@ -57,29 +66,29 @@ def environment(gpus=2, capability=80, driver=13000, memory=16 * 2**30):
     return env
 
 
-def active():
-    """Whether this process runs on the stand-in."""
-    return os.name == "posix" and hasattr(ctypes.CDLL(None), "standin_other_waits")
+def active() -> bool:
+    """Whether this process has simulated GPUs."""
+    return os.name == "posix" and hasattr(ctypes.CDLL(None), "simulator_other_waits")
 
 
-def waits():
+def waits() -> Waits:
     """The waits of all threads of this process so far."""
     if not active():
-        raise RuntimeError("This process has no stand-in GPUs: start it in standin.environment().")
+        raise RuntimeError("This process has no simulated GPUs: start it in `environment()`.")
     library = ctypes.CDLL(None)
-    return Waits(library.standin_compute_stream_waits(), library.standin_other_waits())
+    return Waits(library.simulator_compute_stream_waits(), library.simulator_other_waits())
 
 
-def _in_front(variable, *paths):
-    entries = [*map(str, paths), *os.environ.get(variable, "").split(os.pathsep)]
+def _in_front(variable: str, path: Path) -> str:
+    entries = [str(path), *os.environ.get(variable, "").split(os.pathsep)]
     return os.pathsep.join(dict.fromkeys(filter(None, entries)))
 
 
 @functools.cache
-def _scratch():
+def _scratch() -> str:
     """A folder for NCCL's sockets. The outermost process makes it, and removes it at its exit."""
     if active():
-        return os.environ["STANDIN_SCRATCH"]
-    folder = tempfile.mkdtemp(prefix="standin-", dir="/tmp")  # a socket's path must be short
+        return os.environ["EVERYRANK_SIMULATOR_SCRATCH"]
+    folder = tempfile.mkdtemp(prefix="everyrank-gpus-", dir="/tmp")  # a socket's path must be short
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder

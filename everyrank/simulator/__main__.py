@@ -1,4 +1,4 @@
-"""python -m everyrank.simulator [OPTIONS] ARGS... runs `python ARGS...` on stand-in GPUs."""
+"""python -m everyrank.simulator [OPTIONS] ARGS... runs `python ARGS...` on simulated GPUs."""
 
 import argparse
 import signal
@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from everyrank import simulator
+from everyrank.errors import BadInput
 
 OPTIONS = {
     "--gpus": "how many (default: 2)",
@@ -15,7 +16,7 @@ OPTIONS = {
 }
 
 
-def main(arguments):
+def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(usage=__doc__, argument_default=argparse.SUPPRESS)
     for option, text in OPTIONS.items():
         parser.add_argument(option, type=int, metavar="N", help=text)
@@ -25,8 +26,8 @@ def main(arguments):
     settings = vars(parser.parse_args(arguments[:ours]))
     try:
         env = simulator.environment(**settings)
-    except (simulator.build.Unavailable, ValueError) as error:
-        parser.exit(2, f"error: {error}\n")
+    except BadInput as error:
+        parser.exit(error.status, f"error: {error}\n")
     # This process stays, to remove the scratch folder afterwards.
     with subprocess.Popen([sys.executable, *arguments[ours:]], env=env) as child:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the terminal sends it to the child too

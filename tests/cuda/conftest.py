@@ -17,7 +17,7 @@ def four_gpus():
 
     if not simulator.active() or torch.cuda.device_count() != 4:
         pytest.fail(
-            "pytest itself needs four stand-in GPUs. Use `make test-cuda`, or "
+            "pytest itself needs four simulated GPUs. Use `make test-cuda`, or "
             "`python -m everyrank.simulator --gpus 4 -m pytest -m cuda tests/cuda`.",
             pytrace=False,
         )

@@ -41,7 +41,9 @@ def test_auto_and_cuda_name_the_cause_and_the_build_that_works(machine, cause):
 )
 def test_the_doctor_names_them_too(device, status, machine, cause):
     command = ["-m", "everyrank", "doctor", "--device", device, "--nproc", 1, "--json"]
-    (report,) = doctoring.reports(processes.python(*command, env=simulator.environment(**machine))[1])
+    (report,) = doctoring.reports(
+        processes.python(*command, env=simulator.environment(**machine))[1]
+    )
     assert ("devices", [0]) in doctoring.faults(report, status)
     assert cause in doctoring.said(report, "devices")
     assert REMEDY in doctoring.said(report, "devices")

@@ -1,4 +1,4 @@
-"""``everyrank diagnose`` on what PyTorch's real NCCL watchdog leaves, on stand-in GPUs."""
+"""``everyrank diagnose`` on what PyTorch's real NCCL watchdog leaves, on simulated GPUs."""
 
 import pytest
 

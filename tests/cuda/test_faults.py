@@ -1,4 +1,4 @@
-"""The stand-in bites: mistakes that pass on the CPU, and fail on GPUs, fail here too."""
+"""Mistakes that pass on the CPU, and fail on real GPUs, fail on simulated ones too."""
 
 import re
 

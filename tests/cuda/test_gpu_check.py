@@ -1,4 +1,4 @@
-"""Rehearsing `everyrank gpu-check` on one stand-in GPU, from the command to the records."""
+"""Rehearsing `everyrank gpu-check` on simulated GPUs, from the command to the records."""
 
 import json
 import shlex
@@ -16,7 +16,7 @@ from tests.finetune import models
 
 pytestmark = pytest.mark.cuda
 TINY = {
-    "mfu": "--preset demo --steps 3 --no-compile",  # the stand-in runs no compiled kernel
+    "mfu": "--preset demo --steps 3 --no-compile",  # simulated GPUs run no compiled kernel
     "memory": "--preset demo",
     "torchrun_template": "--epochs 1",
 }
@@ -27,8 +27,6 @@ def check(archive, flags, *more):
     command = ["-m", "everyrank", "gpu-check", *flags, "--out", archive, "--time-scale", 20, *more]
     command += [f"--flags={name}={words}" for name, words in flags.items()]
     env = simulator.environment(gpus=1)
-    if "trl" in flags:  # its loss is a Triton kernel, which the stand-in cannot run
-        env["STANDIN_HIDE_TRITON"] = "1"
     status, output = processes.python(*command, env=env, cwd=archive.parent, timeout=3600)
     print(output)
     assert archive.exists(), output
@@ -37,12 +35,12 @@ def check(archive, flags, *more):
 
 
 def import_as_if_real(archive):
-    """The import refuses the stand-in, so a copy under another name tries the rest of it."""
+    """The import refuses simulated GPUs, so a copy under another name tries the rest of it."""
     records = archive.parent / "records"
     records.mkdir()
-    with pytest.raises(BadInput, match="stand-in GPUs"):
+    with pytest.raises(BadInput, match="simulated GPUs"):
         importing.import_archives([archive], records)
-    report = zipfile.Path(archive, "report.json").read_text().replace("Stand-in", "Renamed")
+    report = zipfile.Path(archive, "report.json").read_text().replace("Simulated", "Renamed")
     with zipfile.ZipFile(archive.with_name("renamed.zip"), "w") as renamed:
         renamed.writestr("report.json", report)
     importing.import_archives([archive.with_name("renamed.zip")], records)

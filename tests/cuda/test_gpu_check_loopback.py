@@ -1,4 +1,4 @@
-"""What `everyrank gpu-check` and all that it starts listen on, with two stand-in GPUs."""
+"""What `everyrank gpu-check` and all that it starts listen on, with two simulated GPUs."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""Each lesson's ``minimal.py`` on stand-in GPUs, over NCCL."""
+"""Each lesson's ``minimal.py`` on simulated GPUs, over NCCL."""
 
 import pytest
 

@@ -1,6 +1,6 @@
 """The planner's memory and traffic against steps of the real trainers on CUDA.
 
-The sizes are small, since the stand-in computes on the CPU. tests/plan has the large ones.
+The sizes are small, since simulated GPUs compute on the CPU. tests/plan has the large ones.
 """
 
 import json

@@ -31,7 +31,7 @@ def test_with_a_gpu_for_each_rank(name, tmp_path, capfd):
     assert_on_gpus(record := harness.record(tmp_path))
     assert not record["shared_gpu"]
     assert BARRIER_WARNING not in "".join(capfd.readouterr())
-    records.save(name, "Simulated GPUs", run=record, stand_in=True)
+    records.save(name, "Simulated GPUs", run=record)
 
 
 @pytest.mark.parametrize("name", CPU_ONLY)
@@ -117,7 +117,7 @@ def test_the_template(tmp_path):
     assert (float(loss) < 3, samples) == (True, "3000")
     assert BARRIER_WARNING not in output
     summary = f"One epoch under torchrun, on 2 ranks over nccl, to a held-out loss of {loss}."
-    records.save("torchrun_template", "Simulated GPUs", summary, stand_in=True)
+    records.save("torchrun_template", "Simulated GPUs", summary)
 
 
 @FULL

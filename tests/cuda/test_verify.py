@@ -1,4 +1,4 @@
-"""``everyrank verify SCRIPT`` with NCCL, on stand-in GPUs."""
+"""``everyrank verify SCRIPT`` with NCCL, on simulated GPUs."""
 
 import json
 

@@ -15,7 +15,7 @@
 
 #include "driver.h"
 
-namespace standin {
+namespace simulator {
 namespace {
 
 // How often a wait looks for an abort, in milliseconds.
@@ -37,7 +37,7 @@ size_t host_hash() {
 
 sockaddr_un address_of(const std::string& id, int rank) {
   sockaddr_un address = {AF_UNIX, {}};
-  const char* folder = getenv("STANDIN_SCRATCH");
+  const char* folder = getenv("EVERYRANK_SIMULATOR_SCRATCH");
   snprintf(address.sun_path, sizeof address.sun_path, "%s/%s.%d", folder, id.c_str(), rank);
   return address;
 }
@@ -110,7 +110,8 @@ void set_last_error(const std::string& message) {
 const char* last_error_message() { return last_error; }
 
 Communicator::Communicator(std::string id, int size, int rank)
-    : id(std::move(id)), size(size), rank(rank), gpu(physical_gpu(current_device())), peers_(size) {}
+    : id(std::move(id)), size(size), rank(rank), gpu(physical_gpu(current_device())),
+      peers_(size) {}
 
 Communicator::~Communicator() {
   for (const Peer& peer : peers_) {
@@ -196,7 +197,7 @@ bool Communicator::exchange(const std::vector<Transfer>& transfers) {
           report(ncclInvalidUsage, "Mismatched collectives: rank " + std::to_string(rank) +
                                        " calls " + it->transfer.call + ", and rank " +
                                        std::to_string(peer) + " calls " + it->their_call);
-          fprintf(stderr, "stand-in: %s\n", last_error);
+          fprintf(stderr, "simulated GPUs: %s\n", last_error);
           return hang();
         case Progress::kClosed:
           // Within a host NCCL uses shared memory, which gives no sign that a peer has gone.
@@ -228,4 +229,4 @@ void Communicator::report(ncclResult_t error, const std::string& message) {
   state = error;
 }
 
-}  // namespace standin
+}  // namespace simulator

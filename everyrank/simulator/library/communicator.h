@@ -10,7 +10,7 @@
 
 #include "streams.h"
 
-namespace standin {
+namespace simulator {
 
 // One message, to or from one peer.
 struct Transfer {
@@ -64,9 +64,9 @@ class Communicator {
 void set_last_error(const std::string& message);
 const char* last_error_message();
 
-}  // namespace standin
+}  // namespace simulator
 
 // The handle that torch holds. Queued calls share the communicator, so they outlive an abort.
 struct ncclComm {
-  std::shared_ptr<standin::Communicator> shared;
+  std::shared_ptr<simulator::Communicator> shared;
 };

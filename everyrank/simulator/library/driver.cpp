@@ -11,7 +11,7 @@
 #include <cstring>
 #include <utility>
 
-namespace standin {
+namespace simulator {
 namespace {
 
 struct Driver {
@@ -21,7 +21,7 @@ struct Driver {
 
   // As in the real driver, the list ends at the first entry that names no GPU.
   Driver() {
-    const long installed = setting("STANDIN_GPUS");
+    const long installed = setting("EVERYRANK_SIMULATOR_GPUS");
     const char* list = getenv("CUDA_VISIBLE_DEVICES");
     if (!list) {
       for (; count < installed; count++) physical[count] = count;
@@ -60,7 +60,7 @@ long setting(const char* name) {
 
 cudaError_t initialize() {
   // A runtime works with any driver of its own major version, or of a later one.
-  static const bool too_old = setting("STANDIN_DRIVER") / 1000 < CUDART_VERSION / 1000;
+  static const bool too_old = setting("EVERYRANK_SIMULATOR_DRIVER") / 1000 < CUDART_VERSION / 1000;
   if (too_old) return cudaErrorInsufficientDriver;
   if (driver().count == 0) return cudaErrorNoDevice;
   return driver().owner == getpid() ? cudaSuccess : cudaErrorInitializationError;  // after a fork
@@ -72,9 +72,9 @@ int current_device() { return thread_device; }
 int physical_gpu(int device) { return driver().physical[device]; }
 void open_context(int device) { has_context[device] = true; }
 
-}  // namespace standin
+}  // namespace simulator
 
-using namespace standin;
+using namespace simulator;
 
 extern "C" {
 
@@ -82,7 +82,7 @@ cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); 
 cudaError_t cudaPeekAtLastError() { return last_error; }
 
 cudaError_t cudaDriverGetVersion(int* version) {
-  *version = setting("STANDIN_DRIVER");
+  *version = setting("EVERYRANK_SIMULATOR_DRIVER");
   return cudaSuccess;
 }
 
@@ -110,12 +110,12 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   REQUIRE_CUDA();
   if (!exists(device)) return fail(cudaErrorInvalidDevice);
   *properties = {};
-  strcpy(properties->name, "Stand-in GPU");
+  strcpy(properties->name, "Simulated GPU");
   properties->uuid.bytes[0] = physical_gpu(device) + 1;
   properties->pciBusID = physical_gpu(device) + 1;
-  properties->major = setting("STANDIN_CAPABILITY") / 10;
-  properties->minor = setting("STANDIN_CAPABILITY") % 10;
-  properties->totalGlobalMem = setting("STANDIN_MEMORY");
+  properties->major = setting("EVERYRANK_SIMULATOR_CAPABILITY") / 10;
+  properties->minor = setting("EVERYRANK_SIMULATOR_CAPABILITY") % 10;
+  properties->totalGlobalMem = setting("EVERYRANK_SIMULATOR_MEMORY");
   properties->multiProcessorCount = 108;
   properties->warpSize = 32;
   properties->maxThreadsPerBlock = 1024;
@@ -126,8 +126,9 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
   REQUIRE_CUDA();
   *value = 0;
-  if (attribute == cudaDevAttrComputeCapabilityMajor) *value = setting("STANDIN_CAPABILITY") / 10;
-  if (attribute == cudaDevAttrComputeCapabilityMinor) *value = setting("STANDIN_CAPABILITY") % 10;
+  const long capability = setting("EVERYRANK_SIMULATOR_CAPABILITY");
+  if (attribute == cudaDevAttrComputeCapabilityMajor) *value = capability / 10;
+  if (attribute == cudaDevAttrComputeCapabilityMinor) *value = capability % 10;
   return cudaSuccess;
 }
 

@@ -3,11 +3,11 @@
 
 #include <cuda_runtime_api.h>
 
-namespace standin {
+namespace simulator {
 
 constexpr int kMaxGpus = 64;
 
-// A number that standin.environment() put in the environment.
+// A number that simulator.environment() put in the environment.
 long setting(const char* name);
 
 // Every runtime call starts with this. The first one reads CUDA_VISIBLE_DEVICES, for good.
@@ -22,9 +22,9 @@ int current_device();
 int physical_gpu(int device);
 void open_context(int device);
 
-}  // namespace standin
+}  // namespace simulator
 
-#define REQUIRE_CUDA()                                \
-  if (cudaError_t error = standin::initialize()) {    \
-    return standin::fail(error);                      \
+#define REQUIRE_CUDA()                               \
+  if (cudaError_t error = simulator::initialize()) { \
+    return simulator::fail(error);                   \
   }

@@ -1,16 +1,16 @@
-// Kernel launches. The kernels themselves are torch's CPU ones: see startup/standin_kernels.py.
+// Kernel launches. The kernels themselves are torch's CPU ones: see ../kernels.py.
 #include <cstdio>
 
 #include "driver.h"
 #include "streams.h"
 
-using namespace standin;
+using namespace simulator;
 
 namespace {
 
 cudaError_t refuse_device_code() {
-  fputs("stand-in: a real CUDA kernel was launched. Either standin_kernels.py does not replace "
-        "this operator, or its folder is no longer on PYTHONPATH.\n",
+  fputs("simulated GPUs: a real CUDA kernel was launched. Either kernels.py does not replace "
+        "this operator, or everyrank/simulator/startup was taken off PYTHONPATH.\n",
         stderr);
   return fail(cudaErrorNotSupported);
 }
@@ -21,14 +21,14 @@ extern "C" {
 
 // A kernel runs on the host, so the host first waits for the kernel's turn in its stream.
 // A real launch would return at once, so this wait is not counted.
-cudaError_t standin_await_turn(int device, cudaStream_t stream) {
+cudaError_t simulator_await_turn(int device, cudaStream_t stream) {
   if (cudaError_t error = initialize()) return error;
   wait_for(Stream::of(stream, device).end());
   return cudaSuccess;
 }
 
 // For a kernel whose real counterpart makes the host wait.
-void standin_synchronize(int device, cudaStream_t stream) {
+void simulator_synchronize(int device, cudaStream_t stream) {
   Stream::of(stream, device).synchronize();
 }
 

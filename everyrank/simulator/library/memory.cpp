@@ -11,7 +11,7 @@
 #include "driver.h"
 #include "streams.h"
 
-namespace standin {
+namespace simulator {
 namespace {
 
 constexpr int kHost = -1;
@@ -28,7 +28,7 @@ size_t used[kMaxGpus];
 
 uintptr_t address(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
-// Pages that are never written cost nothing, so a stand-in GPU can be larger than the machine.
+// Pages that are never written cost nothing, so a simulated GPU can be larger than the machine.
 void* map_pages(size_t size) {
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   void* pages = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0);
@@ -53,19 +53,19 @@ void forget(const void* pointer) {
 bool pageable(const void* pointer) { return !on_device(pointer) && !block_around(pointer); }
 
 }  // namespace
-}  // namespace standin
+}  // namespace simulator
 
-using namespace standin;
+using namespace simulator;
 
 extern "C" {
 
-uintptr_t standin_device_bit() { return kDeviceBit; }
+uintptr_t simulator_device_bit() { return kDeviceBit; }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   REQUIRE_CUDA();
   open_context(current_device());
   std::lock_guard lock(mutex);
-  *total = setting("STANDIN_MEMORY");
+  *total = setting("EVERYRANK_SIMULATOR_MEMORY");
   *free = *total - used[current_device()];
   return cudaSuccess;
 }
@@ -77,7 +77,8 @@ cudaError_t cudaMalloc(void** pointer, size_t size) {
   *pointer = nullptr;
   if (size == 0) return cudaSuccess;
   std::lock_guard lock(mutex);
-  const bool fits = used[device] + size <= static_cast<size_t>(setting("STANDIN_MEMORY"));
+  const size_t capacity = setting("EVERYRANK_SIMULATOR_MEMORY");
+  const bool fits = used[device] + size <= capacity;
   void* pages = fits ? map_pages(size) : nullptr;
   if (!pages) return fail(cudaErrorMemoryAllocation);
   *pointer = reinterpret_cast<void*>(address(pages) | kDeviceBit);

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-namespace standin {
+namespace simulator {
 
 // Set in every device pointer. Code that reads one on the host, as gloo's send does, then faults
 // as it would with a real GPU.
@@ -18,4 +18,4 @@ inline char* bytes_at(const void* pointer) {
   return reinterpret_cast<char*>(reinterpret_cast<uintptr_t>(pointer) & ~kDeviceBit);
 }
 
-}  // namespace standin
+}  // namespace simulator

@@ -5,7 +5,7 @@
 #include "memory.h"
 #include "reductions.h"
 
-using namespace standin;
+using namespace simulator;
 
 namespace {
 
@@ -89,7 +89,7 @@ ncclResult_t reduction(const char* name, Place from, void* result, size_t count,
                        ncclDataType_t type, ncclRedOp_t op, int root, ncclComm_t handle,
                        cudaStream_t stream) {
   if (!can_reduce(type, op)) {
-    set_last_error("The stand-in lacks this reduction.");
+    set_last_error("The simulator lacks this reduction.");
     return ncclInvalidArgument;
   }
   const int ranks = handle->shared->size;

@@ -6,7 +6,7 @@
 #include "communicator.h"
 #include "driver.h"
 
-using namespace standin;
+using namespace simulator;
 
 namespace {
 

@@ -14,12 +14,12 @@ int nvmlInit_v2() { return kSuccess; }
 int nvmlShutdown() { return kSuccess; }
 
 int nvmlDeviceGetCount_v2(unsigned* count) {
-  *count = standin::setting("STANDIN_GPUS");
+  *count = simulator::setting("EVERYRANK_SIMULATOR_GPUS");
   return kSuccess;
 }
 
 int nvmlSystemGetCudaDriverVersion_v2(int* version) {
-  *version = standin::setting("STANDIN_DRIVER");
+  *version = simulator::setting("EVERYRANK_SIMULATOR_DRIVER");
   return kSuccess;
 }
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-namespace standin {
+namespace simulator {
 namespace {
 
 // The upper half of a float, rounded to the nearest, and to even in a tie.
@@ -90,4 +90,4 @@ void reduce(char* result, const char* parts, int ranks, size_t count, ncclDataTy
   kTypes[type].reduce(result, parts, ranks, count, op);
 }
 
-}  // namespace standin
+}  // namespace simulator

@@ -3,7 +3,7 @@
 
 #include <nccl.h>
 
-namespace standin {
+namespace simulator {
 
 size_t size_of(ncclDataType_t type);
 const char* name_of(ncclDataType_t type);
@@ -15,4 +15,4 @@ bool can_reduce(ncclDataType_t type, ncclRedOp_t op);
 void reduce(char* result, const char* parts, int ranks, size_t count, ncclDataType_t type,
             ncclRedOp_t op);
 
-}  // namespace standin
+}  // namespace simulator

@@ -11,7 +11,7 @@
 
 #include "driver.h"
 
-namespace standin {
+namespace simulator {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -124,14 +124,14 @@ void synchronize_device(int device) {
   }
 }
 
-}  // namespace standin
+}  // namespace simulator
 
-using namespace standin;
+using namespace simulator;
 
 extern "C" {
 
-long standin_compute_stream_waits() { return compute_stream_waits; }
-long standin_other_waits() { return other_waits; }
+long simulator_compute_stream_waits() { return compute_stream_waits; }
+long simulator_other_waits() { return other_waits; }
 
 cudaError_t cudaDeviceSynchronize() {
   REQUIRE_CUDA();

@@ -10,7 +10,7 @@
 #include <future>
 #include <mutex>
 
-namespace standin {
+namespace simulator {
 
 // A point in a stream. It becomes ready, with the time, when the stream gets there.
 using Marker = std::shared_future<std::chrono::steady_clock::time_point>;
@@ -34,7 +34,7 @@ class Stream {
   void follow(const Marker& marker);
   Marker end();
 
-  // The host waits for all tasks so far, and standin.waits() counts that.
+  // The host waits for all tasks so far, and simulator.waits() counts that.
   void synchronize();
 
   const int device;
@@ -53,4 +53,4 @@ class Stream {
 // Waits for every stream of the device, and counts as one wait for the compute stream.
 void synchronize_device(int device);
 
-}  // namespace standin
+}  // namespace simulator

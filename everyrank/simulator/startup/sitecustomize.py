@@ -1,30 +1,59 @@
-"""Python imports this as it starts. It installs the stand-in's kernels once torch is imported."""
+"""Python imports this as it starts, since ``simulator.environment`` puts its folder on PYTHONPATH.
+
+It installs the simulator's kernels once torch is imported. That may be in any Python, such as a
+cloud tool's own, so until then it imports nothing of ours.
+"""
+
+from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-class AfterTorch:
+def _install_kernels() -> None:
+    package_parent = os.path.abspath(os.path.join(_HERE, "../../.."))
+    sys.path.insert(0, package_parent)  # a checkout need not be installed
+    try:
+        from everyrank.simulator import kernels
+    finally:
+        sys.path.remove(package_parent)
+    kernels.install()
+
+
+class _AfterTorch:
     """An import hook that finds nothing itself."""
 
-    def find_spec(self, name, path=None, target=None):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if name != "torch":
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
-        if spec:
+        if spec and spec.loader:
             import_torch = spec.loader.exec_module
 
-            def import_torch_and_kernels(module):
+            def import_torch_and_kernels(module: ModuleType) -> None:
                 import_torch(module)
-                import standin_kernels
+                _install_kernels()
 
-                standin_kernels.install()
-
-            spec.loader.exec_module = import_torch_and_kernels
+            spec.loader.exec_module = import_torch_and_kernels  # type: ignore[method-assign]
         return spec
 
 
-sys.meta_path.insert(0, AfterTorch())
-if os.environ.get("STANDIN_HIDE_TRITON"):
-    sys.modules["triton"] = None  # as if it were not installed
+sys.meta_path.insert(0, _AfterTorch())
+# Triton's kernels cannot run here. Without it, libraries such as TRL use their plain PyTorch code.
+sys.modules["triton"] = None  # type: ignore[assignment]
+
+# This module hides any other sitecustomize, such as the guard's or the environment's own.
+sys.path[:] = [folder for folder in sys.path if folder != _HERE]
+_this = sys.modules.pop("sitecustomize")
+try:
+    import sitecustomize  # type: ignore[import-not-found]  # noqa: F401
+except ImportError:
+    sys.modules["sitecustomize"] = _this

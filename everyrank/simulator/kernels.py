@@ -1,21 +1,23 @@
 """Replaces each of torch's CUDA kernels by the CPU's, run on the same memory.
 
-Installing them does not start CUDA, so a process can still fork afterwards.
+Installing them does not start CUDA, so a process can still fork afterwards. On simulated GPUs,
+importing torch imports this module, so import torch first.
 """
 
 import ctypes
 import functools
 import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
-import standin_substitutes
 import torch
+from torch import Tensor
+from torch._ops import OpOverload
 
-C = torch._C
-LIBRARY = ctypes.CDLL(None)  # a call through it releases the GIL
-LIBRARY.standin_await_turn.argtypes = [ctypes.c_int, ctypes.c_void_p]
-LIBRARY.standin_synchronize.argtypes = [ctypes.c_int, ctypes.c_void_p]
-LIBRARY.standin_device_bit.restype = ctypes.c_size_t
-DEVICE_BIT = LIBRARY.standin_device_bit()
+from everyrank.simulator import substitutes
+from everyrank.simulator.substitutes import Kernel
+
+C: Any = torch._C  # its stubs lack most of what is called here
 CPU = torch.device("cpu")
 #: The kernels last as long as this object.
 REGISTRY = torch.library.Library("aten", "IMPL")
@@ -50,19 +52,37 @@ SYNCHRONIZING = {
 }
 
 
-def install():
+@functools.cache  # nested import hooks may each call it
+def install() -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is being replaced
         for name, op in _operators():
-            REGISTRY.impl(name, _kernel(op, standin_substitutes.BY_NAME.get(name, op)), "CUDA")
+            REGISTRY.impl(name, _kernel(op, substitutes.BY_NAME.get(name, op)), "CUDA")
         REGISTRY.impl("copy_", _copy, "CUDA")
         REGISTRY.impl("_foreach_copy_", _copy_each, "CUDA")
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
-    torch._TorchCompileInductorWrapper.__call__ = _compile_without_triton
+    inductor: Any = torch._TorchCompileInductorWrapper
+    inductor.__call__ = _compile_without_triton
 
 
-def _operators():
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """The preloaded library. A call through it releases the GIL."""
+    library = ctypes.CDLL(None)
+    library.simulator_await_turn.argtypes = [ctypes.c_int, ctypes.c_void_p]
+    library.simulator_synchronize.argtypes = [ctypes.c_int, ctypes.c_void_p]
+    library.simulator_device_bit.restype = ctypes.c_size_t
+    return library
+
+
+@functools.cache
+def _device_bit() -> int:
+    """A GPU address is a host address with this bit set, so that the host faults on it."""
+    return _library().simulator_device_bit()
+
+
+def _operators() -> Iterator[tuple[str, OpOverload]]:
     for qualified in C._dispatch_get_all_op_names():
         namespace, _, name = qualified.partition("::")
         packet, _, overload = name.partition(".")
@@ -74,24 +94,27 @@ def _operators():
                 yield name, op
 
 
-def _compile_without_triton(self, graph, inputs, **_):
+def _compile_without_triton(
+    self: object, graph: torch.fx.GraphModule, inputs: Sequence[Any], **_: Any
+) -> Callable[..., Any]:
     """Dynamo and AOTAutograd still trace the model, but Inductor generates no GPU code."""
     from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.aot_autograd import make_boxed_func
 
-    def run_as_it_is(module, _):
+    def run_as_it_is(module: torch.fx.GraphModule, _: object) -> Callable[..., Any]:
         # As Inductor does, since a kernel may choose other strides than the trace assumed.
         for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.view.default):
             node.target = torch.ops.aten.reshape.default
         module.recompile()
-        return torch._functorch.aot_autograd.make_boxed_func(module.forward)
+        return make_boxed_func(module.forward)
 
     return aot_autograd(fw_compiler=run_as_it_is)(graph, inputs)
 
 
-def _below_dispatch(function):
+def _below_dispatch(function: Kernel) -> Kernel:
     """A real kernel is invisible to autograd, autocast, the profiler and dispatch modes."""
 
-    def hidden(*args, **kwargs):
+    def hidden(*args: Any, **kwargs: Any) -> Any:
         with (
             C._DisableTorchDispatch(),
             C.DisableTorchFunction(),
@@ -103,30 +126,30 @@ def _below_dispatch(function):
     return hidden
 
 
-def _on_host(tensor):
+def _on_host(tensor: Tensor) -> Tensor:
     """A CPU tensor on the memory of a CUDA one."""
     if tensor.numel() == 0:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
     storage = tensor.untyped_storage()
     if not storage.nbytes():
         raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
-    address = storage.data_ptr() & ~DEVICE_BIT
+    address = storage.data_ptr() & ~_device_bit()
     storage = C._construct_storage_from_data_pointer(address, CPU, storage.nbytes())
     alias = torch.empty(0, dtype=tensor.dtype, device=CPU)
     return alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _await_turn(index):
-    if LIBRARY.standin_await_turn(index, C._cuda_getCurrentRawStream(index)):
+def _await_turn(index: int) -> None:
+    if _library().simulator_await_turn(index, C._cuda_getCurrentRawStream(index)):
         raise torch.AcceleratorError("CUDA error: initialization error")
 
 
-def _synchronize(index):
-    LIBRARY.standin_synchronize(index, C._cuda_getCurrentRawStream(index))
+def _synchronize(index: int) -> None:
+    _library().simulator_synchronize(index, C._cuda_getCurrentRawStream(index))
 
 
 @functools.cache
-def _require_kernel_image(index):
+def _require_kernel_image(index: int) -> None:
     """Machine code runs within its major version, and PTX on any later GPU."""
     major, minor = torch.cuda.get_device_capability(index)
     for arch in torch.cuda.get_arch_list():
@@ -142,18 +165,19 @@ def _require_kernel_image(index):
 class _Launch:
     """One call of a kernel. It maps the arguments to the host, and the results back."""
 
-    def __init__(self):
-        self.device = None
-        self.other_device = None
-        self.aliases = {}  # by the id of the CPU alias: it and its CUDA tensor
+    def __init__(self) -> None:
+        self.device: torch.device | None = None
+        self.other_device: torch.device | None = None
+        #: Each CPU alias and its CUDA tensor, by the alias's id.
+        self.aliases: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def to_host(self, value, may_be_on_cpu=False):
-        if isinstance(value, torch.Tensor):
+    def to_host(self, value: Any, may_be_on_cpu: bool = False) -> Any:
+        if isinstance(value, Tensor):
             if not value.is_cuda:
                 if value.dim() and not may_be_on_cpu:  # a CPU scalar is passed by value
                     self.other_device = value.device
                 return value
-            self.note(value.device)
+            self.note_device(value.device)
             alias = _on_host(value)
             self.aliases[id(alias)] = alias, value
             return alias
@@ -161,18 +185,18 @@ class _Launch:
             return [self.to_host(item, may_be_on_cpu) for item in value]
         if isinstance(value, torch.device):
             index = torch.cuda.current_device() if value.index is None else value.index
-            self.note(torch.device("cuda", index))
+            self.note_device(torch.device("cuda", index))
             return CPU
         return value
 
-    def note(self, device):
+    def note_device(self, device: torch.device) -> None:
         if self.device is None:
             self.device = device
         elif device != self.device:
             self.other_device = device
 
-    def to_device(self, value, mutable):
-        if isinstance(value, torch.Tensor):
+    def to_device(self, value: Any, mutable: bool) -> Any:
+        if isinstance(value, Tensor):
             if mutable and id(value) in self.aliases:
                 return self.aliases[id(value)][1]
             result = torch.empty_like(value, device=self.device)
@@ -184,37 +208,38 @@ class _Launch:
             return tuple(self.to_device(item, mutable) for item in value)
         return value
 
-    def resize_outputs(self):
+    def resize_outputs(self) -> None:
         for alias, tensor in self.aliases.values():
             if alias.shape != tensor.shape:
                 _on_host(torch.ops.aten.resize_(tensor, alias.shape)).copy_(alias.clone())
 
 
-def _kernel(op, body):
+def _kernel(op: OpOverload, body: Kernel) -> Kernel:
     name, mutable = op._opname, op._schema.is_mutable
     random = any(a.name == "generator" and a.kwarg_only for a in op._schema.arguments)
     in_place = mutable and name.endswith("_")
 
     @_below_dispatch
-    def kernel(*args, **kwargs):
+    def kernel(*args: Any, **kwargs: Any) -> Any:
         launch = _Launch()
         indexing = name in INDEXING
         host_args = [launch.to_host(arg, indexing and i == 1) for i, arg in enumerate(args)]
         host_kwargs = {key: launch.to_host(value) for key, value in kwargs.items()}
-        if in_place and isinstance(args[0], torch.Tensor) and not args[0].is_cuda:
+        if in_place and isinstance(args[0], Tensor) and not args[0].is_cuda:
             launch.other_device = args[0].device
         if launch.other_device:
             raise RuntimeError(
                 "Expected all tensors to be on the same device, but found at least two devices, "
                 f"{launch.device} and {launch.other_device}! (in {op})"
             )
+        assert launch.device is not None  # or the dispatcher would not have chosen CUDA
         index = launch.device.index
         _require_kernel_image(index)
         _await_turn(index)
         if _makes_the_host_wait(name, args, kwargs):
             _synchronize(index)
         if random:
-            host_kwargs["generator"] = standin_substitutes.generator(kwargs.get("generator"), index)
+            host_kwargs["generator"] = substitutes.generator(kwargs.get("generator"), index)
         result = body(*host_args, **host_kwargs)
         if mutable:
             launch.resize_outputs()
@@ -223,7 +248,7 @@ def _kernel(op, body):
     return kernel
 
 
-def _makes_the_host_wait(name, args, kwargs):
+def _makes_the_host_wait(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     if name in INDEXING:
         indices = [index for index in args[1] if index is not None]
         masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8)]
@@ -238,8 +263,8 @@ def _makes_the_host_wait(name, args, kwargs):
 
 
 @_below_dispatch
-def _copy(target, source, non_blocking=False):
-    if not isinstance(source, torch.Tensor):
+def _copy(target: Tensor, source: Tensor | complex, non_blocking: bool = False) -> Tensor:
+    if not isinstance(source, Tensor):
         source = torch.tensor(source, dtype=target.dtype, device=CPU)
     if target.is_meta or source.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
@@ -255,7 +280,9 @@ def _copy(target, source, non_blocking=False):
     return target
 
 
-def _copy_each(targets, sources, non_blocking=False):
+def _copy_each(
+    targets: Sequence[Tensor], sources: Sequence[Tensor], non_blocking: bool = False
+) -> None:
     for target, source in zip(targets, sources, strict=True):
         if target.is_cuda or source.is_cuda:
             _copy(target, source, non_blocking)
