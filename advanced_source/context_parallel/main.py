@@ -63,12 +63,11 @@ run = everyrank.start(
     nproc=4,
     world_sizes=everyrank.divisors(LENGTH // 2),
     steps=4,
+    max_steps=100,  # rounding errors grow with every step
     data=TEXT_HELP,
     gpu_per_rank=True,
 )
 data = run.load(load_text)
-if run.steps > 100:
-    raise everyrank.BadInput("--steps is at most 100 here: longer runs drift apart by rounding.")
 
 # %%
 # Split the sequence

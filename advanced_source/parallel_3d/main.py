@@ -92,6 +92,7 @@ run = everyrank.start(
     nproc=8,
     world_sizes=divisors(256),
     steps=3,
+    max_steps=50,  # rounding errors grow with every step
     data=TEXT_HELP,
     flags=flags,
     gpu_per_rank=True,
@@ -103,8 +104,6 @@ if DP not in (fits := divisors(GLOBAL_BATCH // MICRO_BATCHES)):
         f"--pp {PP} with --tp {TP} cannot use {run.world_size} as its number of ranks. "
         f"It can use {', '.join(str(PP * dp * TP) for dp in fits)}."
     )
-if run.steps > 50:
-    raise everyrank.BadInput("--steps can be 50 at most: rounding errors grow with every step.")
 data = run.load(load_text)
 batches = data.batches(run.steps, GLOBAL_BATCH, LENGTH, run.seed)
 

@@ -63,11 +63,10 @@ run = everyrank.start(
     nproc=4,
     world_sizes=range(2, 17),
     steps=2,
+    max_steps=50,  # rounding errors grow with every step
     data=TEXT_HELP,
     gpu_per_rank=True,
 )
-if run.steps > 50:
-    raise everyrank.BadInput("--steps can be 50 at most: rounding errors grow with every step.")
 RANKS = run.world_size
 MICRO_BATCHES, MICRO_BATCH_SIZE, LENGTH = 2 * RANKS, 2, 16
 CONFIG = LlamaConfig(layers=2 * RANKS)  # two layers for each rank

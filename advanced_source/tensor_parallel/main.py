@@ -71,11 +71,10 @@ run = everyrank.start(
     "tensor_parallel",
     world_sizes=everyrank.divisors(CONFIG.kv_heads),
     steps=3,
+    max_steps=50,  # rounding errors grow with every step
     data=TEXT_HELP,
     gpu_per_rank=True,
 )
-if run.steps > 50:
-    raise everyrank.BadInput("--steps can be 50 at most: rounding errors grow with every step.")
 data = run.load(load_text)
 batches = data.batches(run.steps, BATCH, LENGTH, run.seed)
 

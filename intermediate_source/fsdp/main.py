@@ -63,12 +63,11 @@ run = everyrank.start(
     nproc=4,
     world_sizes=everyrank.divisors(GLOBAL_BATCH),
     steps=3,
+    max_steps=100,  # rounding errors grow with every step
     data=TEXT_HELP,
     gpu_per_rank=True,
 )
 data = run.load(load_text)
-if run.steps > 100:
-    raise everyrank.BadInput("--steps must be 100 or fewer: rounding errors grow with each step.")
 
 # %%
 # Count the bytes

@@ -106,12 +106,6 @@ def test_three_ranks_holding_1_2_3_each_see_6_and_huge_scores_do_not_overflow(tm
         assert everyrank.max_difference(out, expected[:, :, list(zigzag(rank))]) < 1e-9
 
 
-def test_a_run_too_long_to_compare_is_refused(tmp_path):
-    with pytest.raises(everyrank.BadInput, match="at most 100"):
-        harness.run("context_parallel", tmp_path / "out", "--steps", 101)
-    assert not (tmp_path / "out").exists()
-
-
 @pytest.mark.full
 def test_the_ring_runs_on_more_ranks_than_can_share_the_heads(tmp_path):
     page = harness.run("context_parallel", tmp_path, "--nproc", 16, "--steps", 1)

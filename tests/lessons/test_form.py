@@ -4,8 +4,9 @@ import re
 
 import pytest
 
-from everyrank import catalog
+from everyrank import BadInput, catalog
 from everyrank.tools.puzzle.catalog import puzzles
+from tests import harness
 
 LESSONS = [program for program in catalog.programs() if program.folder.parent.name != "examples"]
 
@@ -31,3 +32,19 @@ def test_each_puzzle_is_linked_from_its_lessons():
         link = f"`puzzle {puzzle.number} <puzzle-{puzzle.name.replace('_', '-')}>`"
         for name in puzzle.lessons:
             assert link in catalog.find(name).main.read_text(encoding="utf-8"), name
+
+
+@pytest.mark.parametrize(
+    ("name", "max_steps"),
+    [
+        ("fsdp", 100),
+        ("context_parallel", 100),
+        ("tensor_parallel", 50),
+        ("pipeline_parallel", 50),
+        ("parallel_3d", 50),
+    ],
+)
+def test_a_run_too_long_to_compare_with_one_process_is_refused(name, max_steps, tmp_path):
+    with pytest.raises(BadInput, match=rf"--steps.* {max_steps}\b"):
+        harness.run(name, tmp_path / "out", "--steps", max_steps + 1)
+    assert not (tmp_path / "out").exists()

@@ -6,7 +6,6 @@ from torch.distributed.fsdp import register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.utils import clip_grad_norm_
 
-import everyrank
 from tests import harness
 from tests.harness import Break, Lesson
 
@@ -127,12 +126,6 @@ def test_the_formula_gives_the_figures_of_the_zero_paper(tmp_path):
     formula = harness.definitions("fsdp", tmp_path).formula
     gigabytes = [round(sum(formula(stage, 7.5e9, 64, (2, 2, 12))) / 1e9, 1) for stage in range(4)]
     assert gigabytes == [120, 31.4, 16.6, 1.9]
-
-
-def test_too_many_steps_are_refused(tmp_path):
-    with pytest.raises(everyrank.BadInput, match="--steps"):
-        harness.run("fsdp", tmp_path / "out", "--steps", 101)
-    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.full

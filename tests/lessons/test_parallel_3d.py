@@ -106,7 +106,6 @@ def test_shards_with_norms_three_and_four_have_the_norm_five(tmp_path):
         (("--tp", 16), "choose from '?1'?, '?2'?, '?4'?, '?8"),
         (("--tp", 8), r"It can use 16, 32, 64, 128\."),
         (("--nproc", 64), r"It can use 4, 8, 16, 32\."),
-        (("--steps", 51), "50 at most"),
     ],
 )
 def test_sizes_that_do_not_fit_are_refused(flags, message, tmp_path):

@@ -88,11 +88,6 @@ def test_activations_live_until_the_weight_gradient(tmp_path):
     assert page.most_live([page.Work(kind, 0, microbatch) for kind, microbatch in order]) == 2
 
 
-def test_too_many_steps_are_refused(tmp_path):
-    with pytest.raises(everyrank.BadInput, match="50 at most"):
-        harness.run("pipeline_parallel", tmp_path, "--steps", 51)
-
-
 @pytest.mark.full
 @pytest.mark.parametrize("flags", [("--nproc", 7, "--steps", 1), (*TWO_RANKS, "--steps", 50)])
 def test_larger_settings_pass_on_a_small_file(flags, tmp_path):

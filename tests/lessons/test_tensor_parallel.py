@@ -70,11 +70,6 @@ def test_half_a_key_value_head_gives_the_error_that_the_page_quotes(tmp_path):
         model(torch.zeros(1, 4, dtype=torch.long))
 
 
-def test_too_many_steps_are_refused(tmp_path):
-    with pytest.raises(everyrank.BadInput, match="50 at most"):
-        harness.run("tensor_parallel", tmp_path, "--steps", 51)
-
-
 def test_foreach_needs_every_parameter_in_the_plan(tmp_path):
     """``foreach`` is the default on CUDA alone, so it is forced here."""
     page = harness.definitions("tensor_parallel", tmp_path)
