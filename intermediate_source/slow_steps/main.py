@@ -195,6 +195,9 @@ def new_model() -> nn.Module:
 def train(slowdown: Slowdown, folder: Path) -> tuple[str, dict[str, Tensor]]:
     if run.device_type == "cuda":
         torch.cuda.set_device(run.device)
+    # With one rank on a node, torchrun gives it a thread for each core. On a busy machine, those
+    # threads wait for each other in every operation, and a healthy rank looks like a straggler.
+    torch.set_num_threads(1)
     dist.init_process_group(run.backend, timeout=run.timeout)
     rank, model = dist.get_rank(), new_model().to(run.device)
     cause = slowdown.cause if rank in slowdown.ranks else None
