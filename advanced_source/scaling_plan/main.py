@@ -98,9 +98,10 @@ run.check("parameters match the model", parameters(LLAMA3), equals=built)
 # Add up the memory
 # -----------------
 #
-# With Adam, a parameter costs 16 bytes: 4 of weight, 4 of gradient and 8 of optimizer state. For 8
-# billion parameters this **state** is 128 GB, and FSDP on 8 ranks leaves 16 GB on each. FSDP
-# divides nothing else, and three other parts count:
+# The **state** is the weights, their gradients and the optimizer's state. With Adam it takes
+# :doc:`16 bytes for each parameter </intermediate/fsdp/main>`. For 8 billion parameters that is
+# 128 GB, and FSDP on 8 ranks leaves 16 GB on each. FSDP divides nothing else, and three other parts
+# count:
 #
 # Activations
 #    What the forward pass keeps for the backward pass. Here a block keeps 176 kB for each token, so
@@ -140,9 +141,9 @@ def activations(c: LlamaConfig, recompute: bool, fused: bool) -> int:
 
 # %%
 # Do not add up all the parts, because they never exist together. At the loss, the activations are
-# all there and the gradients are not, so the state is only 12 bytes for each parameter. At the end
-# of the backward pass, the gradients are there and the activations are gone. The **peak memory** is
-# the larger of the two sums.
+# all there and the float32 gradients are not, so the state is only 16 − 4 = 12 bytes for each
+# parameter. At the end of the backward pass, the gradients are there and the activations are gone.
+# The **peak memory** is the larger of the two sums.
 
 
 # Runs once

@@ -2,8 +2,8 @@
 LoRA by hand, and with peft under FSDP
 ======================================
 
-With Adam, a weight that trains costs 16 bytes: itself, its gradient and two averages. A frozen
-weight costs 2. **Low-rank adaptation** (LoRA) freezes the pretrained model, and trains two thin
+With Adam, a weight that trains costs :doc:`16 bytes </intermediate/fsdp/main>`, and a frozen weight
+costs only 2. **Low-rank adaptation** (LoRA) freezes the pretrained model, and trains two thin
 matrices, the **adapter**, beside each of its large ones. Use it to fine-tune on fewer GPUs, or to
 keep many variants of one model as small files. It saves little time, and hardly any memory for
 activations. To teach a model much that is new, train every weight.
