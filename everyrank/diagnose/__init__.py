@@ -53,13 +53,14 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 
 def examine(*paths: str | Path) -> Diagnosis:
     """Diagnose one job from its files and folders. Raises ``BadInput`` if none can be read."""
-    found = files.find([Path(path) for path in paths])
+    left_out: list[str] = []
+    found = files.find([Path(path) for path in paths], left_out)
     refusals: list[BadInput] = []
 
     def read(reader: Callable[[Path], _Content], kind: files.Kind) -> list[_Content]:
         """A job that is killed leaves broken files, and the others may still tell why."""
         contents = []
-        for path in found.paths[kind]:
+        for path in (path for path, its_kind in found if its_kind == kind):
             try:
                 contents.append(reader(path))
             except BadInput as error:
@@ -74,7 +75,7 @@ def examine(*paths: str | Path) -> Diagnosis:
         diagnosis.notes += notes
     if refusals and not diagnosis.entry:
         raise refusals[0]
-    diagnosis.notes += found.notes + [f"Left out: {error}" for error in refusals]
+    diagnosis.notes += left_out + [f"Left out: {error}" for error in refusals]
     return diagnosis
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from everyrank.common.wording import name_ranks
 from everyrank.diagnose import index
 from everyrank.diagnose.dumps import DEFAULT, Call, Dump, Group
-from everyrank.diagnose.report import Diagnosis, Evidence, name_ranks
+from everyrank.diagnose.report import Diagnosis, Evidence
 from everyrank.diagnose.waits import odd_ones_out
 from everyrank.errors import BadInput
 
@@ -114,9 +115,8 @@ def _no_culprit(dumps: Mapping[int, Dump], groups: Sequence[Group]) -> Diagnosis
             (g, n, c) for g, mine in dump.calls.items() for n, c in mine.items() if c.pending
         )
         if waiting := next(pending, None):
-            text = "rank {}: number {} of {} has not ended: {}"
             group, number, call = waiting
-            text = text.format(rank, number, group.name, call)
+            text = f"rank {rank}: number {number} of {group.name} has not ended: {call}"
             found.evidence.append(Evidence(str(dump.path), None, text))
     if any(_is_waiting(d, dumps) and not _only_heard_late(d, dumps) for d in dumps.values()):
         found.entry = index.entries()["unfinished"]

@@ -7,10 +7,11 @@ death of its own, and never because it was silent or because torchrun saw it exi
 import math
 from collections.abc import Iterable, Sequence
 
+from everyrank.common.wording import name_ranks
 from everyrank.diagnose import index, pages
 from everyrank.diagnose.index import Role
 from everyrank.diagnose.logs import Event, Exit, Log, innermost
-from everyrank.diagnose.report import Diagnosis, Evidence, name_ranks
+from everyrank.diagnose.report import Diagnosis
 
 #: An error that a rank may have survived counts if the job ends within so many lines.
 _NEAR = 500
@@ -28,16 +29,14 @@ def noticed(logs: Sequence[Log]) -> set[int]:
     for log in logs:
         ends = [log.last_line, *map(_line, events([log], Role.ENDING))]
         for event in events([log], Role.OWN, Role.JOB, Role.WAITED):
-            is_near = any(0 <= end - _line(event) <= _NEAR for end in ends)
             counts = event.fatal or _is_timeout(event) or _is_roll_call(event)
-            if event.rank is not None and (counts or (event.frame and is_near)):
+            if event.rank is not None and (counts or (event.frame and _is_near(event, ends))):
                 known = first.setdefault(event.rank, event)
                 # NCCL's own reason stands in the lines under a general error.
                 explains = known.entry.id == "transport" and not event.exception
                 if explains or (counts and not (known.fatal or _is_timeout(known))):
                     first[event.rank] = event
-    waited = (r for r, e in first.items() if e.entry.role is Role.WAITED or _is_roll_call(e))
-    return set(waited)
+    return {r for r, e in first.items() if e.entry.role is Role.WAITED or _is_roll_call(e)}
 
 
 def _is_roll_call(event: Event) -> bool:
@@ -57,8 +56,9 @@ def _line(event: Event) -> int:
     return event.where.line or 0
 
 
-def _shown(event: Event) -> list[Evidence]:
-    return [event.frame, event.where] if event.frame else [event.where]
+def _is_near(event: Event, ends: Iterable[int]) -> bool:
+    """Whether one of these lines, at which the job ends, comes soon after the event."""
+    return any(0 <= end - _line(event) <= _NEAR for end in ends)
 
 
 def _from(found: Sequence[Event], ranks: Iterable[int | None] = ()) -> Diagnosis:
@@ -70,7 +70,8 @@ def _from(found: Sequence[Event], ranks: Iterable[int | None] = ()) -> Diagnosis
     others = [event.where for event in reversed(one_each.values()) if event is not first]
     hosts = sorted({event.host for event in found if event.host})
     culprits = sorted({rank for rank in ranks if rank is not None})
-    return Diagnosis(entry, culprits, _shown(first) + others, detail, hosts)
+    shown = [first.frame, first.where] if first.frame else [first.where]
+    return Diagnosis(entry, culprits, shown + others, detail, hosts)
 
 
 def _alike(first: Event, among: Iterable[Event]) -> list[Event]:
@@ -157,8 +158,7 @@ def _by_a_fatal_error(logs: Sequence[Log]) -> Diagnosis | None:
     heads = {event.where.file: event for event in reversed(errors)}.values()
     first = min(reversed(heads), key=lambda event: event.rank not in first_out)
     alike = _alike(first, errors)
-    found = _from(alike, (event.rank for event in alike if event.entry.role is Role.OWN))
-    return found
+    return _from(alike, (event.rank for event in alike if event.entry.role is Role.OWN))
 
 
 def _by_a_crash_report(logs: Sequence[Log]) -> Diagnosis | None:
@@ -188,7 +188,7 @@ def _by_a_last_error(logs: Sequence[Log]) -> Diagnosis | None:
         for event in reversed(events([log], Role.OWN, Role.JOB)):
             tail = 0 if event.entry.id == "exception" else _TAIL
             is_last = log.last_line - _line(event) <= tail
-            is_near = any(0 <= end - _line(event) <= _NEAR for end in ends)
+            is_near = _is_near(event, ends)
             # If every rank that failed was only waiting, the job outlived this error.
             outlived = innocent and not unexplained and not event.fatal
             if event.entry.role is Role.JOB:
@@ -196,11 +196,8 @@ def _by_a_last_error(logs: Sequence[Log]) -> Diagnosis | None:
             else:
                 counts = is_last or (is_near and not outlived)
             # _by_a_fatal_error has judged those that end a known rank.
-            if (
-                counts
-                and event.rank not in innocent
-                and not (event.fatal and event.rank is not None)
-            ):
+            is_judged = event.fatal and event.rank is not None
+            if counts and event.rank not in innocent and not is_judged:
                 candidates.append((event, is_last))
     if not candidates:
         return None
@@ -229,8 +226,7 @@ def first_symptom(logs: Sequence[Log]) -> Diagnosis | None:
         # A program also logs the connections that it retries, and goes on.
         ends = [_line(e) for e in log.events if _is_final(e) or e.entry.role is Role.ENDING]
         for event in events([log], Role.VAGUE, Role.WAITED):
-            is_near = any(0 <= end - _line(event) <= _NEAR for end in ends)
-            if is_near or log.last_line - _line(event) <= _TAIL:
+            if _is_near(event, ends) or log.last_line - _line(event) <= _TAIL:
                 found.append(event)
     found = [e for e in found if e.fatal or e.entry.id != "peer-gone"] or found
     if not (found := found or events(logs, Role.ENDING)):

@@ -6,7 +6,6 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -19,12 +18,6 @@ _NOT_LOGS = re.compile(
 )
 #: torchrun's folder for each restart, and that of our Slurm script for each requeue.
 _ATTEMPT = re.compile(r"(?:attempt_|start-)(\d+)")
-
-
-@dataclass(frozen=True)
-class Found:
-    paths: dict[Kind, list[Path]]
-    notes: list[str]
 
 
 @contextmanager
@@ -64,17 +57,17 @@ def _walk(folder: Path, notes: list[str]) -> Iterator[Path]:
         yield from filter(Path.is_file, paths)
 
 
-def find(paths: Sequence[Path]) -> Found:
-    found = Found({"log": [], "dump": [], "trace": []}, [])
+def find(paths: Sequence[Path], notes: list[str]) -> list[tuple[Path, Kind]]:
+    """Each file that can be read, with its kind. ``notes`` gets what was left out."""
     kinds: dict[Path, tuple[Path, Kind]] = {}  # by the real path, so that none is read twice
     others = []
     for given in paths:
         if os.path.isdir(given):
-            for path in _walk(given, found.notes):
+            for path in _walk(given, notes):
                 try:
                     kind = _kind(path)
                 except BadInput as error:
-                    found.notes.append(f"Left out: {error}.")
+                    notes.append(f"Left out: {error}.")
                     continue
                 if kind and not (kind == "log" and _NOT_LOGS.search(path.name.removesuffix(".gz"))):
                     kinds.setdefault(path.resolve(), (path, kind))
@@ -88,10 +81,8 @@ def find(paths: Sequence[Path]) -> Found:
         raise BadInput(others[0] if others else nothing)
     if all(path.is_file() and not path.stat().st_size for path in kinds):
         raise BadInput(f"there is only empty output in {paths[0]}. Give the job's stderr too.")
-    found.notes.extend(f"Left out: {other}" for other in others[:3])
-    for path, kind in kinds.values():
-        found.paths[kind].append(path)
-    return found
+    notes.extend(f"Left out: {other}" for other in others[:3])
+    return list(kinds.values())
 
 
 def rank_in_name(path: Path) -> int | None:

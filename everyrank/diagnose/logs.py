@@ -34,7 +34,7 @@ _PROGRESS = re.compile(
     r"([Ll]ast enqueued (?:NCCL )?work: (-?\d+),.*?last completed (?:NCCL )?work: (-?\d+))"
 )
 #: The check with which our recipes begin each start of a job. A requeued job keeps its log.
-_NEW_START = r"doctor: \d+ ranks"
+_NEW_START = r"doctor: [\d,]+ ranks"
 #: What to stop at besides the index's texts, with the words that each needs.
 _MARKS = {
     r"Error(?<=\wError)(?::|\s*$)": "",

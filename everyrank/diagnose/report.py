@@ -1,12 +1,11 @@
 """A diagnosis, and its two printed forms."""
 
-import itertools
 import json
 import re
 import textwrap
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 
+from everyrank.common.wording import name_ranks
 from everyrank.diagnose.index import Entry
 
 _SHOWN = 8
@@ -115,12 +114,3 @@ def _labelled(label: str, text: str) -> str:
         break_long_words=False,
         break_on_hyphens=False,
     )
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Such as "rank 3", or "ranks 0, 2-7"."""
-    ordered, parts = sorted(ranks), []
-    for _, run in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0]):
-        numbers = [str(rank) for _, rank in run]
-        parts += numbers if len(numbers) < 3 else [f"{numbers[0]}-{numbers[-1]}"]
-    return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(parts)

@@ -6,8 +6,9 @@ Only durations are compared, so the nodes' clocks need not agree.
 from collections.abc import Sequence
 from statistics import median, median_low
 
+from everyrank.common.wording import name_ranks
 from everyrank.diagnose import index
-from everyrank.diagnose.report import Diagnosis, Evidence, StepTime, name_ranks
+from everyrank.diagnose.report import Diagnosis, Evidence, StepTime
 from everyrank.diagnose.traces import Step, Trace
 from everyrank.errors import BadInput
 

@@ -4,10 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 
+from everyrank.common.wording import name_ranks
 from everyrank.diagnose import failures, index
 from everyrank.diagnose.index import Role
 from everyrank.diagnose.logs import Log, innermost, place
-from everyrank.diagnose.report import Diagnosis, name_ranks
+from everyrank.diagnose.report import Diagnosis
 
 _FINGERPRINT = re.compile(r"is running collective: \w+\((.*?)(?:, TensorDeviceTypes|\)[,.])")
 _WORK = re.compile(r"WorkNCCL\(SeqNum=(\d+), OpType=(\w+), NumelIn=(\d+)")

@@ -20,7 +20,10 @@ from everyrank.doctor.report import Report
 from everyrank.doctor.supervisor import Probe
 from everyrank.errors import BadInput
 
-__all__ = ["main"]
+__all__ = ["MAX_TIMEOUT", "main"]
+
+#: The most seconds that ``--timeout`` takes.
+MAX_TIMEOUT = 3600
 
 
 def main(argv: list[str]) -> int:
@@ -50,7 +53,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--shared", type=flags.path, metavar="DIR", help="a folder that all nodes must share")
     add(
         "--timeout",
-        type=flags.number(float, 1, 3600),
+        type=flags.number(float, 1, MAX_TIMEOUT),
         default=60.0,
         metavar="S",
         help="seconds that each stage may take (default: %(default)g)",

@@ -4,19 +4,9 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from everyrank.common.wording import counted, listed, name_ranks
 from everyrank.doctor.network import is_loopback
-from everyrank.doctor.report import (
-    Finding,
-    by_value,
-    count,
-    failure,
-    name_ranks,
-    ok,
-    size,
-    skipped,
-    some,
-    warning,
-)
+from everyrank.doctor.report import Finding, by_value, clauses, failure, ok, size, skipped, warning
 
 Facts = dict[str, Any]
 
@@ -43,7 +33,7 @@ class Machines:
     def name(self, ranks: Iterable[int]) -> str:
         ranks = list(ranks)
         hosts = dict.fromkeys(self.ranks[rank]["host"] for rank in ranks)
-        return f"{name_ranks(ranks)} ({some(hosts)})"
+        return f"{name_ranks(ranks)} ({listed(hosts, 6)})"
 
     def findings(self) -> list[Finding]:
         checks = self.layout, self.versions, self.devices, self.shm, self.open_files, self.interface
@@ -61,12 +51,12 @@ class Machines:
         if len(groups) > 1:
             values = (f"{value} on {self.name(ranks)}" for value, ranks in groups.items())
             minority = [rank for ranks in list(groups.values())[1:] for rank in ranks]
-            yield kind(check, f"{what} differs: {some(values, '; ')}", fix, minority)
+            yield kind(check, f"{what} differs: {clauses(values)}", fix, minority)
 
     def layout(self) -> Iterator[Finding]:
         counts = sorted({len(node) for node in self.nodes})
         if counts[1:]:
-            message = "nodes have unequal numbers of ranks: " + some(map(self.name, self.nodes))
+            message = "nodes have unequal numbers of ranks: " + clauses(map(self.name, self.nodes))
             yield warning("layout", message, "Give every node the same number of processes.")
         if split := [node for node in self.nodes if node[-1] - node[0] >= len(node)]:
             yield warning(
@@ -96,7 +86,7 @@ class Machines:
                 "Ask for more cores (in Slurm, --cpus-per-task), or start fewer ranks.",
                 crowded,
             )
-        yield ok("layout", f"{count(len(self.nodes), 'node')} with {count(counts[0], 'rank')}")
+        yield ok("layout", f"{counted(len(self.nodes), 'node')} with {counted(counts[0], 'rank')}")
 
     def versions(self) -> Iterator[Finding]:
         fix = "Use one image, or one environment, on every node."
@@ -196,7 +186,7 @@ class Machines:
         def export(variable: str, ranks: list[int]) -> str:
             facts = self.ranks[ranks[0]]
             route = shlex.quote(facts["route"] or facts["interfaces"][0])
-            return f"export {variable}={route} (that node has {some(facts['interfaces'])})"
+            return f"export {variable}={route} (that node has {listed(facts['interfaces'], 6)})"
 
         several = len(self.nodes) > 1
         if ranks := self.having(lambda facts: facts["unknown_interfaces"]):
@@ -218,9 +208,7 @@ class Machines:
             fix = "Set one MTU on every node and switch."
             yield from self.differing("interface", warning, "the MTU", lambda f: f["mtu"], fix)
         firsts = [self.ranks[node[0]] for node in self.nodes]
-        message = "gloo uses " + some(
-            (f"{f['interface']} ({f['address']})" for f in firsts), most=3
-        )
+        message = "gloo uses " + listed([f"{f['interface']} ({f['address']})" for f in firsts])
         if self.backend == "nccl" and firsts[0]["nccl_interfaces"]:
-            message += f", and NCCL may use {some(firsts[0]['nccl_interfaces'])}"
+            message += f", and NCCL may use {listed(firsts[0]['nccl_interfaces'], 6)}"
         yield ok("interface", message)

@@ -17,9 +17,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from everyrank.common.wording import counted, name_ranks
 from everyrank.doctor import network
 from everyrank.doctor.jobs import RankInfo
-from everyrank.doctor.report import Finding, by_value, count, failed, failure, name_ranks, ok, some
+from everyrank.doctor.report import Finding, by_value, clauses, failed, failure, ok
 from everyrank.doctor.supervisor import GRACE
 from everyrank.launch import store as stores
 
@@ -236,7 +237,7 @@ def _errors(check: str, outcomes: dict[int, Any], fix: str, final: bool) -> Verd
     if not errors:
         return None
     rarest_first = reversed(by_value(errors).items())
-    message = some((f"{name_ranks(ranks)}: {text}" for text, ranks in rarest_first), "; ", 3)
+    message = clauses((f"{name_ranks(ranks)}: {text}" for text, ranks in rarest_first), 3)
     return Verdict([failure(check, message, fix, errors)], final=final)
 
 
@@ -249,9 +250,9 @@ def judge_roll(here: list[list[Any]], job: RankInfo) -> list[Finding]:
         claims = (f"rank {r} is claimed on {' and '.join(names)}" for r, names in twice.items())
         fix = "Give each process its own RANK, or each node its own --node-rank. Under Slurm, read "
         fix += "SLURM_PROCID inside the task, not in the batch script."
-        return [failure("rendezvous", some(claims, "; "), fix, twice)]
+        return [failure("rendezvous", clauses(claims), fix, twice)]
     if others := {rank: size for rank, size, _ in here if size != job.world_size}:
-        sizes = some(f"{size} on {name_ranks(ranks)}" for size, ranks in by_value(others).items())
+        sizes = clauses(f"{size} on {name_ranks(r)}" for size, r in by_value(others).items())
         message = f"WORLD_SIZE is {job.world_size} on rank 0, but {sizes}"
         fix = "Set WORLD_SIZE to the number of processes on all nodes together."
         return [failure("rendezvous", message, fix, others)]
@@ -261,4 +262,4 @@ def judge_roll(here: list[list[Any]], job: RankInfo) -> list[Finding]:
         fix += "MASTER_PORT, and that WORLD_SIZE is right. Raise --timeout if they start late."
         return [failure("rendezvous", message, fix, absent)]
     place = "on this machine" if job.store_file else f"at {job.address}:{job.port}"
-    return [ok("rendezvous", f"{count(job.world_size, 'rank')} met {place}")]
+    return [ok("rendezvous", f"{counted(job.world_size, 'rank')} met {place}")]

@@ -4,8 +4,9 @@ import json
 import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
-from itertools import groupby
 from typing import Any
+
+from everyrank.common.wording import counted
 
 FORMAT = 1
 CHECKS = (
@@ -56,19 +57,11 @@ def failed(findings: Iterable[Finding]) -> bool:
     return any(finding.status == "failure" for finding in findings)
 
 
-def some(items: Iterable[str], separator: str = ", ", most: int = 6) -> str:
-    """A list that stays short on a thousand nodes."""
-    items = list(items)
-    rest = [f"and {len(items) - most} more"] if len(items) > most else []
-    return separator.join([*items[:most], *rest])
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """``rank 3``, or ``ranks 0-3, 8``."""
-    ranks = sorted(set(ranks))
-    runs = [[r for _, r in run] for _, run in groupby(enumerate(ranks), lambda p: p[1] - p[0])]
-    spans = (f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
-    return f"rank{'s' * (len(ranks) > 1)} {some(spans)}"
+def clauses(texts: Iterable[str], most: int = 6) -> str:
+    """``listed``, for texts that have commas of their own. It stays short on a thousand nodes."""
+    texts = list(texts)
+    rest = [f"and {len(texts) - most} more"] if len(texts) > most else []
+    return "; ".join([*texts[:most], *rest])
 
 
 def by_value(values: Mapping[int, Any]) -> dict[Any, list[int]]:
@@ -77,10 +70,6 @@ def by_value(values: Mapping[int, Any]) -> dict[Any, list[int]]:
     for rank, value in sorted(values.items()):
         groups.setdefault(value, []).append(rank)
     return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
 
 
 def size(nbytes: float) -> str:
@@ -116,7 +105,7 @@ class Report:
         if checks := [f.check for f in self.all_findings() if f.status == "failure"]:
             return f"Failed: {', '.join(dict.fromkeys(checks))}."
         warnings = sum(finding.status == "warning" for finding in self.findings)
-        return f"Passed, with {count(warnings, 'warning')}." if warnings else "Passed."
+        return f"Passed, with {counted(warnings, 'warning')}." if warnings else "Passed."
 
     def as_json(self) -> str:
         fields = asdict(self) | {"findings": [asdict(f) for f in self.all_findings()]}
@@ -126,7 +115,7 @@ class Report:
     def as_text(self) -> str:
         where = f" on {self.device} over {self.backend}" if self.device else ""
         voice = "" if self.agreed else f", as rank {self.rank} saw it"
-        lines = [f"doctor: {count(self.world_size, 'rank')}{where} ({self.launcher}){voice}"]
+        lines = [f"doctor: {counted(self.world_size, 'rank')}{where} ({self.launcher}){voice}"]
         for finding in self.all_findings():
             lines += _wrap(f"{_LABELS[finding.status]:6}{finding.check:13}", finding.message)
             if finding.fix:

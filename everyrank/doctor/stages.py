@@ -7,21 +7,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from everyrank.common.wording import counted, name_ranks
 from everyrank.doctor import facts, network
 from everyrank.doctor.machines import Machines
 from everyrank.doctor.rendezvous import Rendezvous, Verdict
-from everyrank.doctor.report import (
-    Finding,
-    count,
-    failed,
-    failure,
-    name_ranks,
-    ok,
-    size,
-    skipped,
-    some,
-    warning,
-)
+from everyrank.doctor.report import Finding, clauses, failed, failure, ok, size, skipped, warning
 from everyrank.doctor.storage import StorageProbe
 from everyrank.doctor.workload import Workload
 from everyrank.launch.store import loopback_variables
@@ -88,10 +78,8 @@ def _storage(rendezvous: Rendezvous, plan: Plan) -> None:
     if not plan["shared"]:
         rendezvous.tell(findings=[skipped("storage", "name a folder with --shared to check it")])
         return
-    probe, takes_part = (
-        StorageProbe(job.shared or plan["shared"], rendezvous.name),
-        job.rank in firsts,
-    )
+    probe = StorageProbe(job.shared or plan["shared"], rendezvous.name)
+    takes_part = job.rank in firsts
     fix = "Create the folder on storage that every node mounts, such as NFS or Lustre, and let "
     fix += "the job's user write there. If it does not answer, the mount is stale."
 
@@ -107,12 +95,12 @@ def _storage(rendezvous: Rendezvous, plan: Plan) -> None:
     def judge(missing: dict[int, Any]) -> Verdict:
         if blind := {rank: others for rank, others in missing.items() if others}:
             gaps = (f"{_name(plan, r)} misses what {name_ranks(o)} wrote" for r, o in blind.items())
-            message = f"{probe.folder} is not shared: {some(gaps, '; ', 3)}"
+            message = f"{probe.folder} is not shared: {clauses(gaps, 3)}"
             fix = "Mount one volume there on every node, or a checkpoint ends up in pieces."
             most = max(map(len, blind.values()))
             odd = [rank for rank, others in blind.items() if len(others) == most]
             return Verdict([failure("storage", message, fix, odd)])
-        message = f"{probe.folder} works on {count(len(firsts), 'node')}, with {size(free)} free"
+        message = f"{probe.folder} works on {counted(len(firsts), 'node')}, with {size(free)} free"
         if free < 2**30:
             return Verdict([warning("storage", message, "Make room for the checkpoints.")])
         return Verdict([ok("storage", message)])
@@ -151,7 +139,7 @@ def _links(rendezvous: Rendezvous, plan: Plan, address: str) -> str | None:
                 for a, b, why in blocked
             )
             ends = (rank for link in blocked for rank in link[:2])
-            return Verdict([failure("links", some(texts, "; ", 4), fix, ends)], final=True)
+            return Verdict([failure("links", clauses(texts, 4), fix, ends)], final=True)
         return Verdict()
 
     listeners = rendezvous.stage(
@@ -252,7 +240,7 @@ def judge_speeds(speeds: dict[int, Any], plan: Plan) -> Verdict:
         typical = median_high(values)
         if slow := {r: typical / v for r, v in enumerate(values) if typical / v > limit}:
             texts = (f"{_name(plan, r)} is {times:.1f} times slower" for r, times in slow.items())
-            message = some(texts) + " than the median rank"
+            message = clauses(texts) + " than the median rank"
             return Verdict([kind("speed", message, fix, slow)], metrics=metrics)
     message = f"the ranks multiply matrices at {min(mean):,.0f} to {max(mean):,.0f} GFLOP/s"
     return Verdict([ok("speed", message)], metrics=metrics)

@@ -5,6 +5,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from everyrank.common.files import replacing
 from everyrank.doctor.rendezvous import polling
 
 
@@ -19,13 +20,11 @@ class StorageProbe:
 
     def write(self, rank: int) -> int:
         """Returns the free bytes."""
-        partial = self.path(rank).with_suffix(".partial")
         try:
-            with partial.open("w", encoding="utf-8") as file:
+            with replacing(self.path(rank)) as partial, partial.open("w", encoding="utf-8") as file:
                 file.write(self.token)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(self.path(rank))
         except OSError as error:
             raise OSError(f"cannot write in {self.folder}: {error.strerror}") from None
         return shutil.disk_usage(self.folder).free
@@ -39,9 +38,8 @@ class StorageProbe:
         return ranks
 
     def remove(self, rank: int) -> None:
-        for path in (self.path(rank), self.path(rank).with_suffix(".partial")):
-            with suppress(OSError):
-                path.unlink()
+        with suppress(OSError):
+            self.path(rank).unlink()
 
     def _visible(self, rank: int) -> bool:
         try:

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from everyrank.errors import BadInput
 from everyrank.flags import path
@@ -23,6 +23,17 @@ def one_line(text: str) -> str:
     if not text.isprintable():
         raise argparse.ArgumentTypeError(f"{text!r} has a line break or a control character")
     return text
+
+
+def matching(pattern: str, example: str) -> Callable[[str], str]:
+    """An argparse type for text of that form, such as a cloud's name for something."""
+
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise argparse.ArgumentTypeError(f"{text[:80]!r} is not like {example}")
+        return text
+
+    return parse
 
 
 def job_name(text: str) -> str:
@@ -60,15 +71,14 @@ def gpu_name(text: str) -> str:
 def job_flags(default_trainer: str) -> argparse.ArgumentParser:
     """The flags that every recipe takes, and those after ``--``. Add the recipe's own."""
     flags = argparse.ArgumentParser(add_help=False)
-    flags.add_argument(
+    add = flags.add_argument
+    add(
         "--trainer",
         metavar="NAME|DIR",
         help=f"one of ours, or the folder of your copy (default: {default_trainer})",
     )
-    flags.add_argument(
-        "--script", type=path, metavar="FILE", help="any torchrun script, in place of a trainer"
-    )
-    flags.add_argument(
+    add("--script", type=path, metavar="FILE", help="any torchrun script, in place of a trainer")
+    add(
         "--include",
         type=one_line,
         action="append",
@@ -76,7 +86,7 @@ def job_flags(default_trainer: str) -> argparse.ArgumentParser:
         metavar="PATH",
         help="also ship this small file, folder or pattern of your project",
     )
-    flags.add_argument(
+    add(
         "--env",
         type=variables.assignment,
         action="append",
@@ -84,7 +94,7 @@ def job_flags(default_trainer: str) -> argparse.ArgumentParser:
         metavar="NAME=VALUE",
         help="set a variable on every rank",
     )
-    flags.add_argument(
+    add(
         "--secret",
         type=variables.secret_name,
         action="append",
@@ -92,15 +102,10 @@ def job_flags(default_trainer: str) -> argparse.ArgumentParser:
         metavar="NAME",
         help="pass a variable, such as HF_TOKEN, whose value must be in no file",
     )
-    flags.set_defaults(default_trainer=default_trainer)
-    add_name_and_arguments(flags)
-    return flags
-
-
-def add_name_and_arguments(flags: argparse.ArgumentParser) -> None:
-    add = flags.add_argument
     add("--name", type=job_name, default="everyrank", help="the job's (default: %(default)s)")
     add("arguments", nargs="*", type=one_line, metavar="-- FLAGS", help="for the trainer or script")
+    flags.set_defaults(default_trainer=default_trainer)
+    return flags
 
 
 def refuse_own_flags(arguments: Sequence[str], own: Sequence[str] = ("--out", "--nproc")) -> None:

@@ -27,9 +27,8 @@ def require_fit(
     ``gpu`` is a name in the planner's table, or any name if ``gigabytes`` gives its memory.
     """
     needed = None
-    if workload.is_trainer:
+    if config := workload.config(arguments, world_size):
         with workload.imported("settings") as settings:
-            config = settings.validate(settings.parse(arguments), world_size)
             needed = settings.gpu_bytes(config, world_size)
     if needed is None:
         print("Whether the job fits its GPUs is not checked: there is no estimate for this model.")

@@ -93,6 +93,11 @@ def defaults_of(
     return [(spellings[-1], value) for spellings, value in defaults if given.isdisjoint(spellings)]
 
 
+def without_function(value: str) -> str:
+    """``mine.py``, from ``mine.py:score``."""
+    return value.rpartition(":")[0] if ".py:" in value else value
+
+
 def is_for_output(flag: str) -> bool:
     words = kinds.words_of(flag)
     return bool(words & _OUTPUT_WORDS or _OUTPUT_FOLDER.search(flag)) and "config" not in words
@@ -106,7 +111,7 @@ def add_value(modules: Modules, flag: str, value: str, is_given: bool) -> None:
     if is_for_output(flag):
         return
     selection = modules.selection
-    text = value.rpartition(":")[0] if ".py:" in value else value  # mine.py:score
+    text = without_function(value)
     path = selection.find(text)
     is_needed = is_given and not os.path.isabs(text)
     if path is None:

@@ -2,9 +2,10 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 
+from everyrank.common.wording import listed
 from everyrank.errors import BadInput
 from everyrank.recipes import note, variables
 from everyrank.recipes.project import Project
@@ -94,15 +95,10 @@ def _write(run: Run, contents: Mapping[str, str | Path]) -> None:
 
 
 def _list(project: Project) -> None:
-    print(f"It ships {_some(list(project.files))}.")
-    needed = [item.name for item in project.left_behind if item.is_needed]
-    others = [item.name for item in project.left_behind if not item.is_needed]
+    print(f"It ships {listed(project.files, _SHOWN)}.")
+    needed = listed([item.name for item in project.left_behind if item.is_needed], _SHOWN)
+    others = listed([item.name for item in project.left_behind if not item.is_needed], _SHOWN)
     if needed:
-        print(f"It also reads these, which are not shipped, so copy them first: {_some(needed)}.")
+        print(f"It also reads these, which are not shipped, so copy them first: {needed}.")
     if others:
-        print(f"Its code or its flags also name these, which are not shipped: {_some(others)}.")
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
-    return ", ".join(names[:_SHOWN]) + more
+        print(f"Its code or its flags also name these, which are not shipped: {others}.")

@@ -15,7 +15,7 @@ from everyrank.errors import BadInput
 from everyrank.recipes import install, named
 from everyrank.recipes.flags import one_line
 from everyrank.recipes.shipping import PROGRAM
-from everyrank.recipes.workload import Workload, find_script, find_trainer, input_paths
+from everyrank.recipes.workload import Workload, find_script, find_trainer
 from everyrank.training import Config
 
 TEMPLATE = Path(__file__).with_name("job.sbatch")
@@ -96,10 +96,6 @@ class Launch:
         return int(self.torchrun.nnodes) * int(self.torchrun.nproc_per_node)
 
     @property
-    def trainer(self) -> str:
-        return self.torchrun.training_script_args[1]
-
-    @property
     def arguments(self) -> list[str]:
         """What follows ``everyrank run NAME``, or the script's name."""
         return self.torchrun.training_script_args[2 if self.torchrun.module else 0 :]
@@ -107,7 +103,7 @@ class Launch:
     @property
     def workload(self) -> Workload:
         if self.torchrun.module:
-            return find_trainer(self.trainer)
+            return find_trainer(self.torchrun.training_script_args[1])
         return find_script(Path(self.torchrun.training_script))
 
 
@@ -237,10 +233,9 @@ def require_full_paths(workload: Workload, config: Config | None, folder: Path) 
             )
 
 
-def require_inside(shared: str, config: Config, workload: Workload | None = None) -> None:
+def require_inside(shared: str, config: Config, workload: Workload) -> None:
     """Refuse a trainer's input files and ``--cache`` where a container would not see them."""
-    inputs = workload.inputs(config) if workload else input_paths(config)
-    for flag, path in (inputs | {"--cache": config.cache}).items():
+    for flag, path in (workload.inputs(config) | {"--cache": config.cache}).items():
         if path and not Path(os.path.normpath(path)).is_relative_to(shared):
             raise BadInput(f"{flag} {path} is outside {shared}, so the job would not see it.")
 

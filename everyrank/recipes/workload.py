@@ -91,9 +91,8 @@ class Workload:
     def refuse_paths_of_this_machine(self, shared: str) -> None:
         """For a cluster that has none of this machine's folders, unless under ``shared``."""
         for flag, value in [] if self.is_installed else named.values_of(self.given):
-            if Path(value) in self.project.files.values() and not Path(value).is_relative_to(
-                shared
-            ):
+            path = Path(value)
+            if path in self.project.files.values() and not path.is_relative_to(shared):
                 raise BadInput(
                     f"{flag} {value} is a path on this machine. The script starts in its own "
                     f"folder, so give {os.path.relpath(value, self.entry.parent)}.".strip()
@@ -172,7 +171,7 @@ def input_paths(config: Config | None) -> dict[str, Path]:
     for name in config.PATHS if config else ():
         value = getattr(config, name)
         if isinstance(value, str):
-            file = value.rpartition(":")[0] if ".py:" in value else value  # mine.py:score
+            file = named.without_function(value)
             is_path = file.startswith(("/", "./", "../", "~")) or file.endswith(_LOCAL_FILE)
             value = Path(file) if is_path else None
         if value and name not in ("out", "cache", "server"):

@@ -8,18 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from everyrank import recipes
+from everyrank.recipes.flags import matching
 
 _KEY = re.compile(r"((?:ssh|ecdsa|sk)-[\w@.-]+)\s+((?:[\w+/]{4})+(?:[\w+/=]{4})?)(\s.*)?", re.ASCII)
 _MOST_BYTES = 2**16
 
 
 def aws_id(prefix: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if not re.fullmatch(rf"{prefix}-([0-9a-f]{{8}}|[0-9a-f]{{17}})", text):
-            raise argparse.ArgumentTypeError(f"{text!r} is not like {prefix}-0123456789abcdef0")
-        return text
-
-    return parse
+    return matching(rf"{prefix}-([0-9a-f]{{8}}|[0-9a-f]{{17}})", f"{prefix}-0123456789abcdef0")
 
 
 def image(text: str) -> dict[str, str]:

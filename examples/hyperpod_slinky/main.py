@@ -72,6 +72,7 @@ import everyrank.launch.early  # before torch, this starts the ranks sooner
 # isort: split
 import itertools
 import shlex
+from pathlib import PurePosixPath
 
 import everyrank
 import inputs
@@ -80,7 +81,7 @@ import setup_steps
 from everyrank import plan, plots, recipes
 from everyrank.flags import number, path
 from everyrank.gpus import GPUS
-from everyrank.recipes import note, slurm, slurm_steps
+from everyrank.recipes import kubernetes, note, slurm, slurm_steps
 
 GIB = 2**30
 USABLE = recipes.usable_bytes(GPUS["A10G"]["memory"])
@@ -233,7 +234,7 @@ print(f"Wrote job.sbatch, values.yaml, storage.yaml and the image's files in {ru
 if not (asked.image and asked.subnet and asked.security_group):
     print("Before you install them, give your own --image, --subnet and --security-group.")
 if asked.chart:
-    kinds = [found["kind"] for found in manifests.load(run.out / "rendered.yaml") if found]
+    kinds = [found["kind"] for found in kubernetes.load(run.out / "rendered.yaml")]
     print(f"The chart knows every value. rendered.yaml has: {', '.join(sorted(set(kinds)))}")
 
 # %%
@@ -248,15 +249,18 @@ if asked.chart:
 # 1.2.1 --untar``.
 
 launch = slurm.read_back(script)[-1]
-(values,) = manifests.load(run.out / "values.yaml")
+(values,) = kubernetes.load(run.out / "values.yaml")
 nodes, login = values["nodesets"]["gpu"], values["loginsets"]["main"]
 gpus = manifests.gpus_of_a_pod(nodes)
 run.check("the pods have a GPU for each rank", nodes["replicas"] * gpus, equals=launch.ranks)
 told = nodes.get("extraConfMap", {}).get("Gres") == [f"gpu:{gpus}"]
 run.check("Slurm is told of each pod's GPUs", told, equals=True)
-claims = {manifests.claim_at(job.out, *pods) for pods in ((nodes, "slurmd"), (login, "login"))}
-(claim,) = (d for d in manifests.load(run.out / "storage.yaml") if d["kind"].endswith("Claim"))
-shared = claims == {claim["metadata"]["name"]} and "ReadWriteMany" in claim["spec"]["accessModes"]
+out = PurePosixPath(job.out)
+on_nodes = kubernetes.claim_at(out, nodes["podSpec"], nodes["slurmd"])
+on_login = kubernetes.claim_at(out, login["podSpec"], login["login"])
+(claim,) = (d for d in kubernetes.load(run.out / "storage.yaml") if d["kind"].endswith("Claim"))
+same_claim = all(found and found[0] == claim["metadata"]["name"] for found in (on_nodes, on_login))
+shared = same_claim and "ReadWriteMany" in claim["spec"]["accessModes"]
 run.check("the job saves to a disk that all pods share", shared, equals=True)
 unchanged = launch.arguments == arguments + job.added_arguments
 run.check("the trainer gets your flags unchanged", unchanged, equals=True)

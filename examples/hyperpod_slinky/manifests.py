@@ -11,19 +11,13 @@ from typing import Any
 import yaml
 
 from everyrank import BadInput
+from everyrank.recipes.kubernetes import GPU, dump, load
 
 FOLDER = Path(__file__).parent
 NAMES = ("values.yaml", "storage.yaml", "Dockerfile", "image-requirements.txt")
 _SCHEME = "service.beta.kubernetes.io/aws-load-balancer-scheme"
 #: The chart passes what is under these keys on to Kubernetes or Slurm, whatever it lists itself.
 _OPEN = {"podSpec", "spec", "configMap", "resources", "securityContext"}
-
-
-def load(path: Path) -> list[Any]:
-    try:
-        return list(yaml.safe_load_all(path.read_bytes()))
-    except (OSError, yaml.YAMLError) as error:
-        raise BadInput(f"cannot read {path}: {' '.join(str(error).split())}") from None
 
 
 def fill(asked: argparse.Namespace, requirements: str) -> dict[str, str]:
@@ -47,27 +41,15 @@ def fill(asked: argparse.Namespace, requirements: str) -> dict[str, str]:
         lustre["securityGroupIds"] = asked.security_group or lustre["securityGroupIds"]
     except (LookupError, TypeError) as error:
         raise BadInput(f"values.yaml or storage.yaml in {FOLDER} lacks a key: {error}") from None
-    texts = {
-        name: yaml.safe_dump_all(documents, sort_keys=False, allow_unicode=True, width=1000)
-        for name, documents in files.items()
-    }
+    texts = {name: dump(objects) for name, objects in files.items()}
     dockerfile = (FOLDER / "Dockerfile").read_text(encoding="utf-8-sig")
     return {**texts, "Dockerfile": dockerfile, "image-requirements.txt": requirements}
 
 
 def gpus_of_a_pod(nodes: dict[str, Any]) -> int:
     """What Kubernetes gives it. A part of a GPU, such as 500m, is none."""
-    limit = str(nodes["slurmd"].get("resources", {}).get("limits", {}).get("nvidia.com/gpu"))
+    limit = str(nodes["slurmd"].get("resources", {}).get("limits", {}).get(GPU))
     return int(limit) if limit.isdigit() else 0
-
-
-def claim_at(path: str, pods: dict[str, Any], container: str) -> str | None:
-    """The claim of the volume that holds ``path`` in these pods, if it is on one."""
-    volumes = {volume["name"]: volume for volume in pods["podSpec"].get("volumes", [])}
-    for mount in pods[container]["volumeMounts"]:
-        if Path(path).is_relative_to(mount["mountPath"]):
-            return volumes.get(mount["name"], {}).get("persistentVolumeClaim", {}).get("claimName")
-    return None
 
 
 def unknown_keys(values: dict[str, Any], chart: dict[str, Any]) -> list[str]:

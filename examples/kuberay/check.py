@@ -7,9 +7,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import entrypoint
-import manifests
 from everyrank import BadInput, recipes
-from manifests import GPU
+from everyrank.recipes.kubernetes import GPU, claim_at, load
 
 MODES = ("K8sJobMode", "HTTPMode", "SidecarMode")
 
@@ -54,10 +53,10 @@ def _mistakes(spec: dict[str, Any], code: recipes.Workload | Path) -> Iterator[s
         tolerated = [toleration.get("key") for toleration in pod.get("tolerations", [])]
         if job.device == "cuda" and GPU not in tolerated and None not in tolerated:
             yield f"group {name} does not tolerate {GPU}, the taint of the GPU nodes."
-        if _place(group, job.out) != _place(head, job.out) or not _place(head, job.out):
+        if _claim_at(group, job.out) != _claim_at(head, job.out) or not _claim_at(head, job.out):
             yield f"the head and group {name} must mount one volume claim that holds {job.out}."
         for flag, path in inputs.items():
-            if not _place(group, path):
+            if not _claim_at(group, path):
                 yield f"{flag} {path} is on no volume of group {name}."
     if job.workers > room:
         unit = "GPUs" if job.device == "cuda" else "CPUs"
@@ -81,21 +80,13 @@ def _ranks_per_pod(group: dict[str, Any], device: str) -> int:
     return int(amount)
 
 
-def _place(group: dict[str, Any], path: Path) -> tuple[str, PurePosixPath] | None:
-    """The claim that holds ``path`` in this group's pods, and the path inside that claim."""
+def _claim_at(group: dict[str, Any], path: Path) -> tuple[str, PurePosixPath] | None:
     pod = group["template"]["spec"]
-    claims = {v["name"]: v.get("persistentVolumeClaim") for v in pod.get("volumes", [])}
-    mounts = pod["containers"][0].get("volumeMounts", [])
-    for mount in sorted(mounts, key=lambda mount: -len(mount["mountPath"])):
-        if path.is_relative_to(mount["mountPath"]):
-            inside = PurePosixPath(mount.get("subPath", ""), path.relative_to(mount["mountPath"]))
-            claim = claims.get(mount["name"])
-            return (claim["claimName"], inside) if claim and ".." not in inside.parts else None
-    return None
+    return claim_at(path, pod, pod["containers"][0])
 
 
 def check_file(path: Path) -> None:
-    jobs = [o for o in manifests.load(path) if isinstance(o, dict) and o.get("kind") == "RayJob"]
+    jobs = [o for o in load(path) if isinstance(o, dict) and o.get("kind") == "RayJob"]
     if not jobs:
         raise BadInput(f"{path} has no object with `kind: RayJob`.")
     for job in jobs:

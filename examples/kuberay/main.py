@@ -231,7 +231,7 @@ import everyrank
 import job_steps
 import manifests
 from everyrank import recipes
-from everyrank.recipes import note
+from everyrank.recipes import kubernetes, note
 
 run = everyrank.start("kuberay", world_sizes=(2,), flags=manifests.parser(), driver=True)
 flags = run.flags
@@ -248,7 +248,7 @@ if flags.platform != "kind":
 workload.refuse_paths_of_this_machine(flags.mount)
 config = workload.config(given, flags.workers)
 files = manifests.image_files(workload.requirements(config))
-files |= {"rayjob.yaml": manifests.dump([rayjob]), "storage.yaml": manifests.dump(storage)}
+files |= {"rayjob.yaml": kubernetes.dump([rayjob]), "storage.yaml": kubernetes.dump(storage)}
 steps = job_steps.steps(flags, rayjob, workload, config)
 recipes.ship(run, workload, files, steps, sent_whole=recipes.PROGRAM)
 (run.out / recipes.PROGRAM).mkdir(exist_ok=True)  # Docker copies it, also when it is empty
@@ -269,10 +269,11 @@ print(f"Wrote rayjob.yaml and storage.yaml for {flags.platform}, and the image's
 # ranks twice, cut down to a few steps: as the file names it, and as you did. A ``--script`` is not
 # run, and the recipe says so.
 
-(written,) = manifests.load(run.out / "rayjob.yaml")
+(written,) = kubernetes.load(run.out / "rayjob.yaml")
 job = entrypoint.read(written["spec"]["entrypoint"])
 print(f"{job.workers} ranks on {job.device} will write to {job.out}")
-added = ["--device", job.device, "--out", f"{flags.mount}/{flags.name}"] * workload.is_trainer
+out = f"{flags.mount}/{flags.name}"
+added = ["--device", job.device, "--out", out] if workload.is_trainer else []
 run.check("the trainer gets the flags that you gave", job.arguments == given + added, equals=True)
 
 shipped = entrypoint.workload_of(job, run.out)

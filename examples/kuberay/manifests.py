@@ -1,36 +1,24 @@
 """Filling in the manifests of this folder, as data and never as text."""
 
 import argparse
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
-
-import yaml
 
 import entrypoint
 from everyrank import BadInput, recipes
 from everyrank.flags import number
+from everyrank.recipes.flags import matching
+from everyrank.recipes.kubernetes import GPU, load
 
 HERE = Path(__file__).parent
-GPU = "nvidia.com/gpu"
 #: What a worker pod gets with each of its GPUs. It leaves room on a node with 8 and 32.
 CPUS_PER_GPU, GIB_PER_GPU = 6, 24
-MAX_BYTES = 2**18
 #: The GPUs of the node pools that the page makes.
 DEFAULT_GPUS = {"gke": "L4", "eks": "A10G"}
 #: What the Dockerfile copies, and where to.
 IN_THE_IMAGE = ("train.py", "entrypoint.py", "locks.py", "volume.py")
 WORKDIR = PurePosixPath("/home/ray")
-
-
-def _matching(pattern: str, example: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if not re.fullmatch(pattern, text, re.ASCII):
-            raise argparse.ArgumentTypeError(f"{text!r} does not look like {example}")
-        return text
-
-    return parse
 
 
 def parser() -> argparse.ArgumentParser:
@@ -43,21 +31,10 @@ def parser() -> argparse.ArgumentParser:
     add("--gpu", type=recipes.gpu_name, metavar="NAME", help="default: L4 on GKE, A10G on EKS")
     add("--max-nodes", type=count, default=4, metavar="N", help="the pool's limit (default: 4)")
     add("--mount", type=recipes.cluster_path, default="/shared", help="the volume's, in the pods")
-    add("--efs", type=_matching(r"fs-[0-9a-f]{8,40}", "fs-0123abcd"), metavar="ID", help="on EKS")
+    add("--efs", type=matching(r"fs-[0-9a-f]{8,40}", "fs-0123abcd"), metavar="ID", help="on EKS")
     add("--wait", type=number(int, 1, 86_400), default=1200, metavar="S", help="for pods to start")
     add("--hours", type=number(int, 1, 8760), default=24, metavar="N", help="the job's time limit")
     return flags
-
-
-def load(path: Path) -> list[Any]:
-    """The objects in a YAML file."""
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise BadInput(f"{path} is over {MAX_BYTES // 1024} KiB, too large for a manifest.")
-        with path.open("rb") as file:
-            return [found for found in yaml.safe_load_all(file) if found is not None]
-    except (OSError, yaml.YAMLError) as error:
-        raise BadInput(f"cannot read {path}: {' '.join(str(error).split())}") from None
 
 
 def rayjob(
@@ -126,20 +103,6 @@ def storage(flags: argparse.Namespace) -> list[Any]:
     if flags.efs:
         objects[0]["spec"]["csi"]["volumeHandle"] = flags.efs
     return objects
-
-
-class _Dumper(yaml.SafeDumper):
-    """Kubernetes reads a bare y as a boolean and 1e-3 as a number. PyYAML would leave both bare."""
-
-
-_Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile("^[yYnN]$"), "yYnN")
-_Dumper.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+.0-9][\w.+-]*$"), "-+.0123456789"
-)
-
-
-def dump(objects: list[Any]) -> str:
-    return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def image_files(requirements: str) -> dict[str, str | Path]:

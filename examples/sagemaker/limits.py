@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from torch.distributed.run import get_args_parser
 
 from everyrank import BadInput
+from everyrank.recipes.flags import matching
 
 _G4 = {"xlarge": 1, "2xlarge": 1, "4xlarge": 1, "8xlarge": 1, "16xlarge": 1, "12xlarge": 4}
 _G5 = _G4 | {"24xlarge": 4, "48xlarge": 8}
@@ -39,6 +40,9 @@ _FAMILIES: dict[str, tuple[str, int, dict[str, int]]] = {
 GPUS = {f"ml.{name}.{size}": n for name, row in _FAMILIES.items() for size, n in row[2].items()}
 TORCH_VERSIONS = ("2.11", "2.12", "2.13", "2.14")
 SMDDP_TORCH, SMDDP_TYPES = "2.4.1", ("ml.p4d.24xlarge", "ml.p4de.24xlarge")
+role = matching(
+    r"arn:aws[a-z-]*:iam::\d{12}:role/[\w+=,.@/-]{1,576}", "arn:aws:iam::ACCOUNT:role/NAME"
+)
 
 
 def gpu_of(instance_type: str) -> tuple[str, int]:
@@ -133,9 +137,3 @@ def environment(variables: dict[str, str], secrets: list[str]) -> dict[str, str]
         if len(value) > 512:
             raise BadInput(f"--env {name} is over SageMaker's limit of 512 characters.")
     return variables
-
-
-def role(text: str) -> str:
-    if not re.fullmatch(r"arn:aws[a-z-]*:iam::\d{12}:role/[\w+=,.@/-]{1,576}", text, re.ASCII):
-        raise argparse.ArgumentTypeError(f"{text[:80]!r} must be arn:aws:iam::ACCOUNT:role/NAME")
-    return text

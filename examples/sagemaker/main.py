@@ -70,6 +70,7 @@ import job_steps
 import limits
 from everyrank import BadInput, catalog, recipes
 from everyrank.flags import number
+from everyrank.recipes.flags import refuse_own_flags
 from everyrank.recipes.workload import files_under
 
 HERE = Path(limits.__file__).parent
@@ -112,11 +113,9 @@ workload, on_gpus = recipes.named_workload(flags), limits.GPUS[flags.instance_ty
 default = DEFAULTS.get(workload.name, "") if workload.is_installed else ""
 given = workload.arguments(flags.arguments, shlex.split(default))
 if workload.is_trainer:
-    for flag in (word.partition("=")[0] for word in given):
-        if flag in ("--cache", "--device", "--synced-out"):
-            raise BadInput(f"the recipe sets {flag}. Leave it out.")
-        if flag == "--prove":
-            raise BadInput("--prove needs a disk that the hosts share. The rehearsal has it on.")
+    refuse_own_flags(given, ["--cache", "--device", "--synced-out"])
+    if "--prove" in given:
+        raise BadInput("--prove needs a disk that the hosts share. The rehearsal has it on.")
     # With "auto", a host whose driver is too old for the image would train on its CPU.
     given = ["--device", "cuda" if on_gpus else "cpu", "--keep", "4", *given]
 config = workload.config(given, world_size)  # None for a script, whose flags are its own affair

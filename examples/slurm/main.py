@@ -93,7 +93,8 @@ asked = run.flags
 gpus, ranks_per_node = asked.gpus_per_node, max(asked.gpus_per_node, 1)
 world_size = asked.nodes * ranks_per_node
 workload = recipes.named_workload(asked)
-default = ["--preset", "gpu", "--data", f"{asked.shared}/data"] * workload.has_preset("gpu")
+gpu_preset = ["--preset", "gpu", "--data", f"{asked.shared}/data"]
+default = gpu_preset if workload.has_preset("gpu") else []
 arguments = workload.arguments(asked.arguments, default)
 config = workload.config(arguments, world_size)  # None for a script, whose flags are its own affair
 slurm.require_full_paths(workload, config, run.out)

@@ -129,7 +129,7 @@ def test_a_rank_that_never_comes_and_one_that_is_cut_off(nodes):
     statuses, outputs = run(nodes, [rank(0), rank(1), rank(2)], *SHORT, world_size=4)
     first, cut_off = reports("".join(outputs))
     assert statuses == [1, 1, 1] and faults(first) == [("rendezvous", [2, 3])]
-    assert "ranks 2-3 of 4 did not come within 6 s" in said(first, "rendezvous")
+    assert "ranks 2, 3 of 4 did not come within 6 s" in said(first, "rendezvous")
     assert "Rank 0 prints the report" in outputs[1]
     assert f"rank 2 found no store at {nodes[0].address}:29500" in said(cut_off, "rendezvous")
 

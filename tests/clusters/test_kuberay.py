@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 
 from everyrank import max_difference, recipes, training
 from everyrank.launch import devices
+from everyrank.recipes import kubernetes
 from tests import harness, records
 from tests.clusters import shell
 from tests.clusters.kubernetes import Rejected, api_server
@@ -60,7 +61,7 @@ def test_kubernetes_accepts_the_manifests_and_the_mistakes_that_we_refuse(tmp_pa
                 {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, **group["template"]}
                 for name, group in groups.items()
             ]
-            stored = server.dry_run(manifests.dump([job, *pods, *manifests.storage(flags)]))
+            stored = server.dry_run(kubernetes.dump([job, *pods, *manifests.storage(flags)]))
             assert stored[0]["spec"]["entrypoint"] == job["spec"]["entrypoint"]
             assert stored[2]["spec"]["containers"][0]["volumeMounts"][0]["mountPath"] == flags.mount
             variables = stored[2]["spec"]["containers"][0]["env"]
@@ -101,7 +102,7 @@ def local(tmp_path_factory):
 def entrypoint(mount, *flags, platform="kind"):
     """That of the file which the recipe writes."""
     job = rayjob("--platform", platform, "--mount", mount, *flags, arguments=FLAGS)
-    return yaml.safe_load(harness.sibling(NAME, "manifests").dump([job]))["spec"]["entrypoint"]
+    return yaml.safe_load(kubernetes.dump([job]))["spec"]["entrypoint"]
 
 
 def deploy(cluster, folder, *flags):

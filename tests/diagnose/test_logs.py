@@ -250,7 +250,7 @@ CASES = {
         ("slurm-out-of-memory", [9]),
     ),
     "our recipe starts again": (
-        STOPPED.format("PREEMPTION") + "[rank 0] doctor: 4 ranks\n" + raised(2, "KeyError: 3"),
+        STOPPED.format("PREEMPTION") + "[rank 0] doctor: 1,024 ranks\n" + raised(2, "KeyError: 3"),
         ("exception", [2]),
     ),
     "a rank has queued less": (watchdog(0) + watchdog(2) + signalled(1), ("absent-rank", [1])),

@@ -118,7 +118,7 @@ def test_switches_travel_as_true_and_false_and_the_last_counts():
         *((("--name", name), "lower-case") for name in ("a b", "it's", "$(a)", "a\nb", "a" * 41)),
         (("--s3", "my-bucket"), "must be s3://"),
         (("--s3", "s3://my-bucket/a\nb"), "in one line"),
-        (("--role", "arn:aws:iam::111122223333:role/$(a)"), "must be arn"),
+        (("--role", "arn:aws:iam::111122223333:role/$(a)"), "is not like arn"),
         (("--channel", "my-data=s3://my-bucket"), "NAME of lower-case"),
         (("--channel", "code=s3://my-bucket"), "not code"),
         (("--channel", "a=s3://my-bucket/1", "--channel", "a=s3://my-bucket/2"), "of its own"),
