@@ -86,7 +86,7 @@ data = run.load(load_text)
 
 
 # Runs on every rank
-class Layout(Protocol):
+class SequenceLayout(Protocol):
     def __call__(self, rank: int) -> tuple[int, int]: ...
 
 
@@ -98,7 +98,7 @@ def zigzag(rank: int) -> tuple[int, int]:
     return rank, 2 * run.world_size - 1 - rank
 
 
-def positions_of(rank: int, layout: Layout) -> Tensor:
+def positions_of(rank: int, layout: SequenceLayout) -> Tensor:
     return torch.arange(LENGTH).view(2 * run.world_size, -1)[list(layout(rank))].flatten()
 
 
@@ -161,14 +161,16 @@ def around_the_ring(block: Tensor) -> Iterator[tuple[int, Tensor]]:
 
 
 # Runs on every rank
-def tiles(q: Tensor, k: Tensor, owner: int, layout: Layout) -> Iterator[tuple[int, int, Tensor]]:
+def tiles(
+    q: Tensor, k: Tensor, owner: int, layout: SequenceLayout
+) -> Iterator[tuple[int, int, Tensor]]:
     for i, query_chunk in enumerate(layout(dist.get_rank())):
         for j, key_chunk in enumerate(layout(owner)):
             if key_chunk <= query_chunk:
                 scores = q[i] @ k[j].mT  # [..., queries, keys]
                 if key_chunk == query_chunk:
-                    future = torch.ones_like(scores, dtype=torch.bool).triu(1)
-                    scores = scores.masked_fill(future, -torch.inf)
+                    is_future = torch.ones_like(scores, dtype=torch.bool).triu(1)
+                    scores = scores.masked_fill(is_future, -torch.inf)
                 yield i, j, scores
 
 
@@ -195,7 +197,7 @@ def tiles(q: Tensor, k: Tensor, owner: int, layout: Layout) -> Iterator[tuple[in
 COMPUTED: list[tuple[int, int, int]] = []  # each tile's round, query chunk and key chunk
 
 
-def ring_forward(q: Tensor, kv: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+def ring_forward(q: Tensor, kv: Tensor, layout: SequenceLayout) -> tuple[Tensor, Tensor]:
     out, lse = torch.zeros_like(q), torch.full_like(q[..., :1], -torch.inf)
     for turn, (owner, (k, v)) in enumerate(around_the_ring(kv)):
         for i, j, scores in tiles(q, k, owner, layout):
@@ -258,7 +260,7 @@ def ring_forward(q: Tensor, kv: Tensor, layout: Layout) -> tuple[Tensor, Tensor]
 
 # Runs on every rank
 def ring_backward(
-    grad_out: Tensor, q: Tensor, kv: Tensor, out: Tensor, lse: Tensor, layout: Layout
+    grad_out: Tensor, q: Tensor, kv: Tensor, out: Tensor, lse: Tensor, layout: SequenceLayout
 ) -> tuple[Tensor, Tensor]:
     grad_q, grad_kv = torch.zeros_like(q), torch.zeros_like(kv)
     grad_dot_out = (grad_out * out).sum(-1, keepdim=True)  # one number for each query
@@ -287,7 +289,7 @@ def ring_backward(
 # Runs on every rank
 class RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, kv: Tensor, layout: Layout) -> Tensor:
+    def forward(ctx: Any, q: Tensor, kv: Tensor, layout: SequenceLayout) -> Tensor:
         out, lse = ring_forward(q, kv, layout)
         ctx.save_for_backward(q, kv, out, lse)
         ctx.layout = layout
@@ -299,7 +301,7 @@ class RingAttention(torch.autograd.Function):
         return *ring_backward(grad_out, q, kv, out, lse, ctx.layout), None
 
 
-def ring_attention(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+def ring_attention(q: Tensor, k: Tensor, v: Tensor, layout: SequenceLayout) -> Tensor:
     def chunks(x: Tensor) -> Tensor:  # to [2, batch, kv_heads, group or 1, chunk, head_width]
         return torch.stack(x.unflatten(1, (k.shape[1], -1)).chunk(2, dim=-2))
 
@@ -356,7 +358,7 @@ def all_to_all_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 # method in turn.
 
 # Runs once
-METHODS: dict[str, tuple[Callable[..., Tensor], Layout]] = {
+METHODS: dict[str, tuple[Callable[..., Tensor], SequenceLayout]] = {
     "contiguous ring": (partial(ring_attention, layout=contiguous), contiguous),
     "zigzag ring": (partial(ring_attention, layout=zigzag), zigzag),
     "all-to-all": (all_to_all_attention, contiguous),
@@ -417,13 +419,13 @@ def attend_once(attend: Callable[..., Tensor], positions: Tensor, device: Device
     return {"tensors": [x.detach().cpu() for x in (out, *grads)], **counts}
 
 
-ranks = run.launch(with_each_method, attend_once)
+results = run.launch(with_each_method, attend_once)
 full_attention = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
 whole = attend_once(full_attention, torch.arange(LENGTH), "cpu")
 for name, (_, layout) in METHODS.items():
-    places = [positions_of(rank, layout) for rank in range(run.world_size)]
-    expected = [[x[:, :, positions] for x in whole["tensors"]] for positions in places]
-    gap = everyrank.max_difference([mine[name]["tensors"] for mine in ranks], expected)
+    rank_positions = [positions_of(rank, layout) for rank in range(run.world_size)]
+    expected = [[x[:, :, positions] for x in whole["tensors"]] for positions in rank_positions]
+    gap = everyrank.max_difference([result[name]["tensors"] for result in results], expected)
     run.check(f"{name}: output and gradients equal full attention", gap, at_most=1e-12)
 
 # %%
@@ -444,14 +446,20 @@ for name, (_, layout) in METHODS.items():
 #
 # .. fold:: Count the bytes
 
-n = run.world_size
-for name, mine in ranks[0].items():
-    run.metrics[f"{name} bytes sent"] = mine["sent"]
-    print(f"{name:15}  sends {mine['sent']:9,} bytes from each rank in a forward pass")
-ring = [mine["zigzag ring"] for mine in ranks]
+world_size = run.world_size
+for name, result in results[0].items():
+    run.metrics[f"{name} bytes sent"] = result["sent"]
+    print(f"{name:15}  sends {result['sent']:9,} bytes from each rank in a forward pass")
+ring = [result["zigzag ring"] for result in results]
 kv_bytes = 2 * BATCH * CONFIG.kv_heads * LENGTH * CONFIG.head_width * 8
-run.check("bytes that the ring sends", ring[0]["sent"], equals=kv_bytes * (n - 1) // n)
-run.check("bytes that a rank keeps", max(mine["kept"] for mine in ring), at_most=whole["kept"] / n)
+run.check(
+    "bytes that the ring sends", ring[0]["sent"], equals=kv_bytes * (world_size - 1) // world_size
+)
+run.check(
+    "bytes that a rank keeps",
+    max(result["kept"] for result in ring),
+    at_most=whole["kept"] / world_size,
+)
 
 # %%
 # Now test the zigzag. A round lasts until its busiest rank is done, so take the most tiles that any
@@ -461,8 +469,8 @@ run.check("bytes that a rank keeps", max(mine["kept"] for mine in ring), at_most
 
 work = {}
 for name in ("contiguous ring", "zigzag ring"):
-    turns = [torch.tensor([turn for turn, _, _ in mine[name]["tiles"]]) for mine in ranks]
-    work[name] = torch.stack([row.bincount(minlength=n) for row in turns])  # [rank, round]
+    turns = [torch.tensor([turn for turn, _, _ in result[name]["tiles"]]) for result in results]
+    work[name] = torch.stack([row.bincount(minlength=world_size) for row in turns])  # [rank, round]
     print(f"{name:15}  the busiest ranks compute {work[name].amax(0).sum()} tiles, end to end")
 spread = work["zigzag ring"].amax(0) - work["zigzag ring"].amin(0)
 run.check("zigzag: tiles between the busiest and the idlest rank", spread.max(), equals=0)
@@ -476,16 +484,16 @@ run.check("zigzag: tiles between the busiest and the idlest rank", spread.max(),
 
 figure, panels = plots.subplots(height=3.3, ncols=2, sharey=True)
 for axes, name in zip(panels, work, strict=True):
-    for rank, mine in enumerate(ranks):
-        rows, columns = ([tile[i] for tile in mine[name]["tiles"]] for i in (1, 2))
+    for rank, result in enumerate(results):
+        rows, columns = ([tile[i] for tile in result[name]["tiles"]] for i in (1, 2))
         bottoms = [row - 0.45 for row in rows]
         axes.bar(columns, 0.9, 0.9, bottoms, color=plots.rank_color(rank), alpha=0.55)
-        for turn, row, column in mine[name]["tiles"] if n <= 6 else []:
+        for turn, row, column in result[name]["tiles"] if world_size <= 6 else []:
             axes.text(column, row, turn, ha="center", va="center", fontsize=10)
-    axes.set(title=name, xlabel="key chunk", ylim=(2 * n - 0.5, -0.5), aspect="equal")
+    axes.set(title=name, xlabel="key chunk", ylim=(2 * world_size - 0.5, -0.5), aspect="equal")
     axes.locator_params(integer=True)
 panels[0].set(ylabel="query chunk")
-names = [f"rank {rank}" for rank in range(min(n, 4))]
+names = [f"rank {rank}" for rank in range(min(world_size, 4))]
 panels[0].legend(names, loc="upper right", fontsize=10, handlelength=1, borderaxespad=0)
 run.show(figure, "tiles", "The causal triangle by rank: uneven if contiguous, even in a zigzag.")
 
@@ -545,7 +553,7 @@ trained = run.launch(with_each_method, train_split)
 
 reference = train(new_model(), torch.arange(LENGTH), "cpu")
 for name in METHODS:
-    gap = everyrank.max_difference([mine[name] for mine in trained], [reference] * n)
+    gap = everyrank.max_difference([result[name] for result in trained], [reference] * world_size)
     run.check(f"{name}: weights match one process", gap, at_most=1e-10)
 moved = everyrank.max_difference(reference, list(new_model().parameters()))
 run.check("the weights moved", moved, at_least=1e-4)

@@ -97,13 +97,13 @@ class MoE(nn.Module):
         super().__init__()
         self.router = nn.Linear(CONFIG.width, EXPERTS, bias=False)
         self.experts = nn.ModuleDict({str(e): MLP(CONFIG) for e in range(EXPERTS)})
-        self.open_experts = open_experts  # the router may pick the first so many
+        self.open_experts = open_experts  # the router may pick experts 0 to open_experts - 1
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         closed = torch.arange(EXPERTS, device=x.device) >= self.open_experts
         probabilities = self.router(x).masked_fill(closed, -torch.inf).softmax(-1)
-        best, chosen = probabilities.topk(TOP_K)  # [..., TOP_K]
-        return probabilities, best / best.sum(-1, keepdim=True), chosen
+        top_probabilities, chosen = probabilities.topk(TOP_K)  # [..., TOP_K]
+        return probabilities, top_probabilities / top_probabilities.sum(-1, keepdim=True), chosen
 
     def forward(self, x: Tensor) -> Tensor:
         probabilities, gates, chosen = self.route(x)
@@ -172,8 +172,8 @@ class AllToAll(torch.autograd.Function):
 
 # Runs on every rank
 def own_experts() -> list[str]:
-    each = EXPERTS // dist.get_world_size()
-    return [str(dist.get_rank() * each + e) for e in range(each)]
+    experts_per_rank = EXPERTS // dist.get_world_size()
+    return [str(dist.get_rank() * experts_per_rank + e) for e in range(experts_per_rank)]
 
 
 class ExpertParallelMoE(MoE):
@@ -213,8 +213,9 @@ class ExpertParallelMoE(MoE):
 
 # Runs on every rank
 def run_experts(experts: nn.ModuleDict, rows: Tensor, receive_counts: Tensor) -> Tensor:
-    labels = torch.arange(receive_counts.shape[1], device=rows.device).repeat(len(receive_counts))
-    order = labels.repeat_interleave(receive_counts.flatten()).argsort(stable=True)
+    world_size, experts_per_rank = receive_counts.shape
+    expert_ids = torch.arange(experts_per_rank, device=rows.device).repeat(world_size)
+    order = expert_ids.repeat_interleave(receive_counts.flatten()).argsort(stable=True)
     groups = rows[order].split(receive_counts.sum(0).tolist())
     outputs = [experts[e](group) for e, group in zip(own_experts(), groups, strict=True)]
     return torch.cat(outputs)[order.argsort()]
@@ -333,26 +334,26 @@ def one_process(steps: int, open_experts: int) -> dict[str, Tensor]:
     return model.state_dict()
 
 
-def gap(ranks: list[dict[str, Any]], reference: dict[str, Tensor]) -> float:
-    expected = [{name: reference[name] for name in mine["weights"]} for mine in ranks]
-    return everyrank.max_difference([mine["weights"] for mine in ranks], expected)
+def gap(results: list[dict[str, Any]], reference: dict[str, Tensor]) -> float:
+    expected = [{name: reference[name] for name in result["weights"]} for result in results]
+    return everyrank.max_difference([result["weights"] for result in results], expected)
 
 
-def all_loads(ranks: list[dict[str, Any]]) -> Tensor:
-    return torch.cat([mine["loads"] for mine in ranks], dim=2)  # [steps, layers, EXPERTS]
+def all_loads(results: list[dict[str, Any]]) -> Tensor:
+    return torch.cat([result["loads"] for result in results], dim=2)  # [steps, layers, EXPERTS]
 
 
-ranks = run.launch(train, 3, AUX_WEIGHT, EXPERTS, True)
-run.check("weights match one process", gap(ranks, one_process(3, EXPERTS)), at_most=1e-12)
-run.check("the weights moved", gap(ranks, one_process(0, EXPERTS)), at_least=1e-4)
-held = max(sum(".experts." in name for name in mine["weights"]) for mine in ranks)
-held //= 3 * CONFIG.layers  # an expert has three matrices
-run.check("experts on a rank, in each layer", held, equals=EXPERTS // run.world_size)
+results = run.launch(train, 3, AUX_WEIGHT, EXPERTS, True)
+run.check("weights match one process", gap(results, one_process(3, EXPERTS)), at_most=1e-12)
+run.check("the weights moved", gap(results, one_process(0, EXPERTS)), at_least=1e-4)
+matrices = max(sum(".experts." in name for name in result["weights"]) for result in results)
+num_local_experts = matrices // (3 * CONFIG.layers)  # an expert has three matrices
+run.check("experts on a rank, in each layer", num_local_experts, equals=EXPERTS // run.world_size)
 
-ranks = run.launch(train, 2, AUX_WEIGHT, TOP_K, True)
-idle = (all_loads(ranks).sum((0, 1)) == 0).sum()
+results = run.launch(train, 2, AUX_WEIGHT, TOP_K, True)
+idle = (all_loads(results).sum((0, 1)) == 0).sum()
 run.check("experts that got no token", idle, equals=EXPERTS - TOP_K)
-run.check("weights still match one process", gap(ranks, one_process(2, TOP_K)), at_most=1e-12)
+run.check("weights still match one process", gap(results, one_process(2, TOP_K)), at_most=1e-12)
 
 # %%
 # Balance the load

@@ -160,7 +160,7 @@ def init_distributed(folder: Path) -> tuple[int, int]:
     if run.device_type == "cuda":
         torch.cuda.set_device(run.device)
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    os.environ.update(run.rank_variables(rank))  # only --share-gpus has any
+    os.environ.update(run.rank_variables(rank))  # empty, except with --share-gpus
     store = dist.FileStore(str(folder / f"store-{os.environ['MASTER_PORT']}"), world_size)
     store.set_timeout(run.timeout)
     dist.init_process_group(
@@ -279,13 +279,12 @@ def torchrun(
     script, pickled = scratch / f"{name}.py", scratch / f"{name}.pickle"
     script.write_text(SCRIPT)
     pickled.write_bytes(cloudpickle.dumps(partial(train, folder, faults)))
-    command = [
-        *(sys.executable, "-m", "torch.distributed.run"),  # this Python's torchrun
-        *("--nproc-per-node", str(nproc), "--max-restarts", "3"),
-        *("--rdzv-backend", "c10d", "--rdzv-conf", "store_type=file", "--local-addr", "127.0.0.1"),
-        *("--rdzv-endpoint", str(scratch / f"{name}.rendezvous"), "--log-dir", str(scratch)),
-        *(*flags, str(script), str(pickled)),
-    ]
+    command = [sys.executable, "-m", "torch.distributed.run"]  # this Python's torchrun
+    command += ["--nproc-per-node", str(nproc), "--max-restarts", "3"]
+    command += ["--rdzv-backend", "c10d", "--rdzv-conf", "store_type=file"]
+    command += ["--rdzv-endpoint", str(scratch / f"{name}.rendezvous")]
+    command += ["--local-addr", "127.0.0.1", "--log-dir", str(scratch)]
+    command += [*flags, str(script), str(pickled)]
     env = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": "1"}
     with (folder / f"{name}.log").open("wb") as log:
         return subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log)

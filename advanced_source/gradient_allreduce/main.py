@@ -168,7 +168,8 @@ def tensors_of(rank: int) -> list[Tensor]:
 
 def reduce_in_every_way() -> dict[str, list[Tensor]]:
     rank, results = init_distributed(), {}
-    for op, fp16 in [*((op, False) for op in ("average", *OPS)), ("average", True)]:
+    cases = [("average", False), ("sum", False), ("min", False), ("max", False), ("average", True)]
+    for op, fp16 in cases:
         mine = [tensor.to(run.device) for tensor in tensors_of(rank)]
         path = GradientPath([tensor.numel() for tensor in mine], 16, op, fp16)
         for index in random.Random(rank).sample(range(len(mine)), len(mine)):
@@ -343,16 +344,16 @@ def measure(method: Callable[..., Any], group: Any) -> dict[str, float]:
     for batch in BATCHES:
         model.zero_grad()
         loss = loss_of(model, batch)
-        oob_allreduce(loss, group)  # lines the ranks up
-        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as seen:
+        oob_allreduce(loss, group)  # as a barrier: the ranks start together
+        with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
             start = now()
             loss.backward()
-            early, middle = seen.call_count, now()
+            early, middle = spy.call_count, now()
             finish()
             times.append([middle - start, now() - middle])
     backward, waiting = torch.tensor(times).median(0).values.tolist()
-    sent = sum(call.args[0].nbytes for call in seen.call_args_list)
-    counts = {"messages": seen.call_count, "early": early, "bytes": sent}
+    sent = sum(call.args[0].nbytes for call in spy.call_args_list)
+    counts = {"messages": spy.call_count, "early": early, "bytes": sent}
     return {**counts, "backward_ms": backward, "waiting_ms": waiting}
 
 
@@ -369,10 +370,16 @@ print(f"{'':14}{'messages':>9}{'in backward':>13}{'bytes':>11}{'ms in all':>11}"
 for name, cost in costs.items():
     total = cost["backward_ms"] + cost["waiting_ms"]
     print(f"{name:14}{cost['messages']:9}{cost['early']:13}{cost['bytes']:11,}{total:11.1f}")
-fast, half, slow = costs.values()
-run.check("buckets cut the messages by a factor", slow["messages"] / fast["messages"], at_least=4)
-run.check("buckets that wait for backward to end", fast["messages"] - fast["early"], equals=0)
-run.check("fp16 cuts the bytes by a factor", fast["bytes"] / half["bytes"], equals=2)
+bucketed, compressed, unbucketed = costs.values()
+run.check(
+    "buckets cut the messages by a factor",
+    unbucketed["messages"] / bucketed["messages"],
+    at_least=4,
+)
+run.check(
+    "buckets that wait for backward to end", bucketed["messages"] - bucketed["early"], equals=0
+)
+run.check("fp16 cuts the bytes by a factor", bucketed["bytes"] / compressed["bytes"], equals=2)
 
 # %%
 # Out of band, the same bytes take one message for each parameter. Each message pays :doc:`the

@@ -34,14 +34,14 @@ each prompt, and weights each by how its reward compares with the others'. Here 
    +tokens, old_log_probs = generate(model, prompts)
    +advantage = advantages(reward(tokens)).to(old_log_probs.dtype)
    +mask = answer_mask(tokens)
-   +count = mask.sum().double()
-   +dist.all_reduce(count)
-   +count /= dist.get_world_size()
+   +num_tokens = mask.sum().double()
+   +dist.all_reduce(num_tokens)
+   +num_tokens /= dist.get_world_size()
    +with torch.no_grad():
    +    ref_log_probs = log_probs(reference_model, tokens)
    +new_log_probs = log_probs(policy, tokens)
    +losses = token_losses(new_log_probs, old_log_probs, ref_log_probs, advantage)
-   +(losses[mask].sum() / count).backward()
+   +(losses[mask].sum() / num_tokens).backward()
     optimizer.step()
 
 .. fold:: Imports and flags
@@ -136,17 +136,21 @@ TEMPERATURE = 0.9
 def generate(model: nn.Module, tokens: Tensor, greedy: bool = False) -> tuple[Tensor, Tensor]:
     tokens, old_log_probs = tokens.to(next(model.parameters()).device), []
     while tokens.shape[1] < PROMPT_LENGTH + ANSWER_LENGTH:
-        choices = F.log_softmax(model(tokens)[:, -1] / TEMPERATURE, dim=1)
-        token = choices.argmax(1, keepdim=True) if greedy else choices.exp().multinomial(1)
+        vocab_log_probs = F.log_softmax(model(tokens)[:, -1] / TEMPERATURE, dim=1)
+        if greedy:
+            token = vocab_log_probs.argmax(1, keepdim=True)
+        else:
+            token = vocab_log_probs.exp().multinomial(1)
         tokens = torch.cat([tokens, token], dim=1)
-        old_log_probs.append(choices.gather(1, token))
+        old_log_probs.append(vocab_log_probs.gather(1, token))
     return tokens, torch.cat(old_log_probs, dim=1)
 
 
 def log_probs(model: nn.Module, tokens: Tensor, temperature: float = TEMPERATURE) -> Tensor:
     logits = model(tokens[:, :-1])[:, PROMPT_LENGTH - 1 :]  # each position predicts the next token
-    choices = F.log_softmax(logits / temperature, dim=2)
-    return choices.gather(2, tokens[:, PROMPT_LENGTH:, None]).squeeze(2)  # [samples, ANSWER_LENGTH]
+    vocab_log_probs = F.log_softmax(logits / temperature, dim=2)
+    answers = tokens[:, PROMPT_LENGTH:, None]
+    return vocab_log_probs.gather(2, answers).squeeze(2)  # [samples, ANSWER_LENGTH]
 
 
 # %%
@@ -184,9 +188,9 @@ def warm_up() -> nn.Module:
     ddp = DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(ddp.parameters(), betas=(0.9, 0.95), fused=True)
     for step in range(run.flags.warm_up):
-        left = run.flags.warm_up - step
-        optimizer.param_groups[0]["lr"] = 0.01 * min((step + 1) / 20, 1, left / 240)
-        tokens = examples(64, guessing=0.1 if left > 40 else 0.8).to(run.device)
+        steps_left = run.flags.warm_up - step
+        optimizer.param_groups[0]["lr"] = 0.01 * min((step + 1) / 20, 1, steps_left / 240)
+        tokens = examples(64, guessing=0.1 if steps_left > 40 else 0.8).to(run.device)
         local_batch = tokens[rank::world_size]
         loss = -(log_probs(ddp, local_batch, temperature=1) * answer_mask(local_batch)).sum()
         (loss * world_size / answer_mask(tokens).sum()).backward()
@@ -296,17 +300,17 @@ def update(
 ) -> None:
     advantage = advantages(reward(tokens)).to(old_log_probs.dtype)
     mask = answer_mask(tokens)
-    count = mask.sum().double()
+    num_tokens = mask.sum().double()
     if isinstance(policy, DistributedDataParallel):
-        dist.all_reduce(count)
-        count /= dist.get_world_size()
+        dist.all_reduce(num_tokens)
+        num_tokens /= dist.get_world_size()
     with torch.no_grad():
         ref_log_probs = log_probs(reference_model, tokens)
     for _ in range(2):  # two optimizer steps on the same answers
         new_log_probs = log_probs(policy, tokens)
         losses = token_losses(new_log_probs, old_log_probs, ref_log_probs, advantage)
         optimizer.zero_grad()
-        (losses[mask].sum() / count).backward()
+        (losses[mask].sum() / num_tokens).backward()
         optimizer.step()
 
 
@@ -397,7 +401,7 @@ def train() -> tuple[nn.Module, Tensor]:
         with_scratchpad = (tokens[:, PROMPT_LENGTH] != TOTAL).double().mean()
         tied = (rewards.view(-1, GROUP_SIZE).std(1) == 0).double().mean()
         history.append(torch.stack([held_out, rewards.mean(), with_scratchpad, tied]))
-    curves = torch.stack(history) / world_size  # right, as all ranks have equally many prompts
+    curves = torch.stack(history) / world_size  # a mean, as ranks have equally many prompts
     dist.all_reduce(curves)
     dist.destroy_process_group()
     return model.cpu(), curves.cpu()

@@ -99,10 +99,10 @@ run = everyrank.start(
 )
 PP, TP = run.flags.pp, run.flags.tp
 DP = run.world_size // (PP * TP)
-if DP not in (fits := divisors(GLOBAL_BATCH // MICRO_BATCHES)):
+if DP not in (dp_sizes := divisors(GLOBAL_BATCH // MICRO_BATCHES)):
     raise everyrank.BadInput(
         f"--pp {PP} with --tp {TP} cannot use {run.world_size} as its number of ranks. "
-        f"It can use {', '.join(str(PP * dp * TP) for dp in fits)}."
+        f"It can use {', '.join(str(PP * dp * TP) for dp in dp_sizes)}."
     )
 data = run.load(load_text)
 batches = data.batches(run.steps, GLOBAL_BATCH, LENGTH, run.seed)
@@ -267,9 +267,9 @@ def apply_fsdp(stage: Stage, mesh: DeviceMesh) -> None:
 def norm_by_hand(gradients: list[DTensor]) -> Tensor:
     squares = torch.zeros((), dtype=torch.float64, device=run.device)
     for gradient in gradients:
-        along = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
-        copies = math.prod(size for size, placement in along if placement.is_replicate())
-        squares += gradient.to_local().square().sum() / copies
+        mesh_dims = zip(gradient.device_mesh.shape, gradient.placements, strict=True)
+        replicas = math.prod(size for size, placement in mesh_dims if placement.is_replicate())
+        squares += gradient.to_local().square().sum() / replicas
     dist.all_reduce(squares)
     return squares.sqrt()
 

@@ -67,9 +67,9 @@ run = everyrank.start(
     data=TEXT_HELP,
     gpu_per_rank=True,
 )
-RANKS = run.world_size
-MICRO_BATCHES, MICRO_BATCH_SIZE, LENGTH = 2 * RANKS, 2, 16
-CONFIG = LlamaConfig(layers=2 * RANKS)  # two layers for each rank
+WORLD_SIZE = run.world_size
+MICRO_BATCHES, MICRO_BATCH_SIZE, LENGTH = 2 * WORLD_SIZE, 2, 16
+CONFIG = LlamaConfig(layers=2 * WORLD_SIZE)  # two layers for each rank
 data = run.load(load_text)
 batches = data.batches(run.steps, MICRO_BATCHES * MICRO_BATCH_SIZE, LENGTH, run.seed)
 
@@ -149,7 +149,7 @@ def receive(source: int) -> Tensor:
 
 
 def gpipe(stage: Llama, batch: Tensor, rank: int) -> None:
-    first, last = rank == 0, rank == RANKS - 1
+    first, last = rank == 0, rank == WORLD_SIZE - 1
     awaiting_backward = []
     for tokens in batch.chunk(MICRO_BATCHES):
         x = tokens[:, :-1] if first else receive(rank - 1).requires_grad_()
@@ -174,7 +174,7 @@ def gpipe(stage: Llama, batch: Tensor, rank: int) -> None:
 # Runs on every rank
 def train_by_hand() -> dict[str, Tensor]:
     rank = init_distributed()
-    stage = new_stage(rank, RANKS)
+    stage = new_stage(rank, WORLD_SIZE)
     optimizer = new_optimizer(stage)
     for batch in batches.to(run.device):
         optimizer.zero_grad()
@@ -210,7 +210,7 @@ def check_weights(name: str, parts: list[dict[str, Tensor]]) -> None:
 
 check_weights("by hand", parts)
 run.check("each weight is on one rank", sum(map(len, parts)), equals=len(reference.state_dict()))
-moved = everyrank.max_difference(parts[0], new_stage(0, RANKS).state_dict())
+moved = everyrank.max_difference(parts[0], new_stage(0, WORLD_SIZE).state_dict())
 run.check("the weights moved", moved, at_least=1e-4)
 
 # %%
@@ -265,7 +265,7 @@ def new_schedule(name: str, stages: list[Any]) -> Any:
 
 
 def stages_of(name: str, rank: int) -> list[int]:
-    return [rank] if name in ("GPipe", "1F1B") else [rank, RANKS + rank]
+    return [rank] if name in ("GPipe", "1F1B") else [rank, WORLD_SIZE + rank]
 
 
 # %%
@@ -317,7 +317,7 @@ class LoggedStage(PipelineStage):
 # Runs on every rank
 def train(name: str, rank: int) -> Result:
     indices = stages_of(name, rank)
-    total = len(indices) * RANKS
+    total = len(indices) * WORLD_SIZE
     stages = [LoggedStage(new_stage(index, total), index, total, run.device) for index in indices]
     schedule = new_schedule(name, stages)
     parts = [stage.submod for stage in stages]
@@ -369,20 +369,21 @@ TICKS = {"forward": 1, "backward": 2, "input": 1, "weights": 1}
 def replay(logs: list[list[Work]]) -> list[tuple[int, Work, int, int]]:
     """Each piece of work as (rank, work, start, end)."""
     stages = 1 + max(work.stage for log in logs for work in log)
-    queues, free = [list(log) for log in logs], [0] * len(logs)
+    queues, free_at = [list(log) for log in logs], [0] * len(logs)
     ready = {("forward", 0, work.micro_batch): 0 for work in logs[0]}  # when work can start
     timeline = []
     while any(queues):
         rank = next(r for r, queue in enumerate(queues) if queue and queue[0] in ready)
         kind, stage, micro_batch = work = queues[rank].pop(0)
-        start = max(free[rank], ready[work])
-        free[rank] = end = start + TICKS[kind] * CONFIG.layers // stages
+        start = max(free_at[rank], ready[work])
+        free_at[rank] = end = start + TICKS[kind] * CONFIG.layers // stages
         timeline.append((rank, work, start, end))
         if kind == "forward" and stage < stages - 1:
             ready["forward", stage + 1, micro_batch] = end
         elif kind != "weights":
-            before = stage if kind == "forward" else stage - 1  # the last stage turns round
-            ready["backward", before, micro_batch] = ready["input", before, micro_batch] = end
+            # The last stage's forward pass is followed by its own backward pass.
+            receiver = stage if kind == "forward" else stage - 1
+            ready["backward", receiver, micro_batch] = ready["input", receiver, micro_batch] = end
             ready["weights", stage, micro_batch] = end
     return timeline
 
@@ -390,14 +391,14 @@ def replay(logs: list[list[Work]]) -> list[tuple[int, Work, int, int]]:
 timelines = {name: replay(logs[name]) for name in logs}
 
 colors = dict(zip(TICKS, plots.SERIES_COLORS, strict=False))
-figure, rows = plots.subplots(4, height=2.4 + 1.1 * RANKS, sharex=True)
+figure, rows = plots.subplots(4, height=2.4 + 1.1 * WORLD_SIZE, sharex=True)
 for axes, (name, timeline) in zip(rows, timelines.items(), strict=True):
     for rank, work, start, end in timeline:
-        look = {"color": colors[work.kind], "alpha": 0.4 if work.stage < RANKS else 0.85}
-        axes.barh(rank, end - start - 0.15, 0.88, start, **look)
-        if RANKS <= 4 and end - start > 1:
+        style = {"color": colors[work.kind], "alpha": 0.4 if work.stage < WORLD_SIZE else 0.85}
+        axes.barh(rank, end - start - 0.15, 0.88, start, **style)
+        if WORLD_SIZE <= 4 and end - start > 1:
             axes.text((start + end) / 2, rank, work.micro_batch, ha="center", va="center", size=8)
-    axes.set(title=name, ylabel="rank", yticks=range(RANKS), ylim=(RANKS - 0.5, -0.5))
+    axes.set(title=name, ylabel="rank", yticks=range(WORLD_SIZE), ylim=(WORLD_SIZE - 0.5, -0.5))
 rows[-1].set(xlabel="time (ticks)", xlim=0)
 labels = ["forward", "backward", "input gradient", "weight gradient"]
 key = [Patch(color=color, alpha=0.6) for color in colors.values()]
@@ -445,20 +446,20 @@ run.show(
 
 def idle_fraction(timeline: list[tuple[int, Work, int, int]]) -> float:
     busy = sum(end - start for _, _, start, end in timeline)
-    return 1 - busy / (RANKS * max(end for _, _, _, end in timeline))
+    return 1 - busy / (WORLD_SIZE * max(end for _, _, _, end in timeline))
 
 
-def most_live(log: list[Work]) -> float:
+def peak_live(log: list[Work]) -> float:
     change = {"forward": 1, "backward": -1, "input": 0, "weights": -1}
     return max(accumulate(change[work.kind] for work in log)) / len({work.stage for work in log})
 
 
-p, m = RANKS, MICRO_BATCHES
+p, m = WORLD_SIZE, MICRO_BATCHES
 wait = {"GPipe": 6 * (p - 1), "1F1B": 6 * (p - 1), "interleaved": 3 * (p - 1), "zero bubble": p - 1}
 idle_theory = {name: ticks / (6 * m + ticks) for name, ticks in wait.items()}
 live_theory = {"GPipe": m, "1F1B": p, "interleaved": (3 * p - 1) / 2, "zero bubble": p}
 idle = {name: idle_fraction(timelines[name]) for name in logs}
-live = {name: max(map(most_live, logs[name])) for name in logs}
+live = {name: max(map(peak_live, logs[name])) for name in logs}
 
 print(f"{'':12}{'idle':>8}{'theory':>8}{'live':>8}{'theory':>8}")
 for name in logs:
@@ -533,8 +534,8 @@ run.finish()
 #    have the same bubble. What 1F1B saves is memory.
 #
 # With ``--nproc 2`` there are four micro-batches, and GPipe idles for 20% of the step. In
-# ``new_schedule``, pass ``RANKS`` in place of ``MICRO_BATCHES``, which cuts the same batch in two.
-# What is the bubble fraction now?
+# ``new_schedule``, pass ``WORLD_SIZE`` in place of ``MICRO_BATCHES``, which cuts the same batch in
+# two. What is the bubble fraction now?
 #
 # .. dropdown:: Answer
 #

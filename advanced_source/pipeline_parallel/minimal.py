@@ -8,7 +8,6 @@ import os
 import sys
 import tempfile
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -56,13 +55,13 @@ def train(device: torch.device) -> None:
     tokens = torch.tensor(list(text.encode())).unfold(0, 17, 16)  # [samples, 17]
     dataset = TensorDataset(tokens[:, :-1], tokens[:, 1:])  # predict the next token
     # The ranks are one replica of the model, so they all read the same batches.
-    sampler: DistributedSampler = DistributedSampler(dataset, num_replicas=1, rank=0)
+    sampler = DistributedSampler(dataset, num_replicas=1, rank=0)
     loader = DataLoader(dataset, GLOBAL_BATCH, sampler=sampler, drop_last=True)
     use_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=use_bf16)
 
     torch.manual_seed(0)
-    model: Any = Transformer()  # a weight tied across two stages would come untied
+    model = Transformer()  # a weight tied across two stages would come untied
     for i in range(len(model.layers)):
         if i * world_size // len(model.layers) != rank:
             model.layers[i] = nn.Identity()  # another stage has it

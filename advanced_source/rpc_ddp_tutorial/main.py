@@ -194,7 +194,8 @@ def update_in_turns(optimizer: DistributedOptimizer, context: int, rank: int) ->
 def train(table: RemoteModule, steps: int, dtype: torch.dtype) -> dict[str, Any]:
     rank = dist.get_rank()
     if run.device_type == "cuda":
-        torch.cuda.set_device(run.device)  # it holds for one thread, and RPC runs this on its own
+        # Each thread has its own current device, and RPC runs this function on another thread.
+        torch.cuda.set_device(run.device)
     dense = new_dense(run.seed + rank, dtype).to(run.device)
     ddp = DistributedDataParallel(dense, process_group=GROUPS["ddp"])
 
@@ -293,16 +294,16 @@ def one_process(steps: int) -> tuple[Table, nn.Module]:
     return table, dense
 
 
-copies = [trainer["dense"] for trainer in proof["trainers"]]
+dense_replicas = [trainer["dense"] for trainer in proof["trainers"]]
 table, dense = one_process(4)
 
 gap = max_difference(proof["table"], table.weight)
 run.check("the table matches one process", gap, at_most=1e-12)
-gap = max_difference(copies, [dense.state_dict()] * TRAINERS)
+gap = max_difference(dense_replicas, [dense.state_dict()] * TRAINERS)
 run.check("the dense layers match one process", gap, at_most=1e-12)
 
 run.check("the table moved", proof["table"].abs().max(), at_least=1e-6)
-moved = max_difference(copies[0], new_dense(run.seed, torch.float64).state_dict())
+moved = max_difference(dense_replicas[0], new_dense(run.seed, torch.float64).state_dict())
 run.check("the dense layers moved", moved, at_least=1e-6)
 
 held = max(trainer["held"] for trainer in proof["trainers"])
@@ -322,11 +323,11 @@ print(f"The server holds the other {proof['table'].numel():,}.")
 dense = new_dense(run.seed, torch.float32)
 dense.load_state_dict(trained["trainers"][0]["dense"])
 with torch.no_grad():
-    guesses = dense(F.embedding_bag(data.val_words, trained["table"], padding_idx=0)).argmax(1)
-accuracy = (guesses == data.val_labels).float().mean().item()
-majority = data.val_labels.bincount().max().item() / len(guesses)
-run.metrics.update(val_accuracy=accuracy, val_majority=majority, val_samples=len(guesses))
-print(f"{accuracy:.1%} of {len(guesses):,} held-out lines are right after {run.steps} steps.")
+    predictions = dense(F.embedding_bag(data.val_words, trained["table"], padding_idx=0)).argmax(1)
+accuracy = (predictions == data.val_labels).float().mean().item()
+majority = data.val_labels.bincount().max().item() / len(predictions)
+run.metrics.update(val_accuracy=accuracy, val_majority=majority, val_samples=len(predictions))
+print(f"{accuracy:.1%} of {len(predictions):,} held-out lines are right after {run.steps} steps.")
 print(f"Always naming the most common of the {len(data.classes)} classes gets {majority:.1%}.")
 if run.default_training:
     run.check("held-out accuracy above the majority class", accuracy - majority, at_least=0.15)
@@ -342,8 +343,10 @@ frequencies = data.train_labels.bincount() / len(data.train_labels)
 figure, axes = plots.subplots()
 for rank, trainer in enumerate(trained["trainers"][:4]):
     axes.plot(trainer["losses"], color=plots.rank_color(rank), linewidth=0.8, label=NAMES[rank])
-blind = torch.special.entr(frequencies).sum().item()
-axes.axhline(blind, color=plots.MUTED, linestyle="--", linewidth=1, label="without the table")
+label_entropy = torch.special.entr(frequencies).sum().item()
+axes.axhline(
+    label_entropy, color=plots.MUTED, linestyle="--", linewidth=1, label="without the table"
+)
 axes.set(xlabel="step", ylabel="training loss (nats)", ylim=0)
 axes.legend(loc="lower left")
 run.show(figure, "loss", "Each trainer's loss falls far below that of a model without the table.")

@@ -11,7 +11,6 @@ import os
 import sys
 import tempfile
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -65,21 +64,21 @@ def loss_fn(logits: Tensor, targets: Tensor) -> Tensor:
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def train(device: torch.device, group: Any, turns: Any) -> None:
+def train(device: torch.device, group: dist.ProcessGroup, turns: dist.ProcessGroup) -> None:
     rank, world_size = dist.get_rank(group), dist.get_world_size(group)
     text = inspect.getsource(nn.Module)[:10_000]  # some text that you already have
     tokens = torch.tensor(list(text.encode())).unfold(0, 17, 16)  # [samples, 17]
     dataset = TensorDataset(tokens[:, :-1], tokens[:, 1:])  # predict the next token
     assert GLOBAL_BATCH % world_size == 0, "the ranks must divide the global batch"
-    sampler: DistributedSampler = DistributedSampler(dataset, world_size, rank, drop_last=True)
+    sampler = DistributedSampler(dataset, world_size, rank, drop_last=True)
     loader = DataLoader(dataset, GLOBAL_BATCH // world_size, sampler=sampler, drop_last=True)
     use_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=use_bf16)
 
     torch.manual_seed(0)
-    model: Any = Transformer().to(device)
+    model = Transformer().to(device)
     model = DistributedDataParallel(model, process_group=group)
-    dense_refs: list[Any] = [rpc.RRef(parameter) for parameter in model.parameters()]
+    dense_refs = [rpc.RRef(parameter) for parameter in model.parameters()]
     optimizer = DistributedOptimizer(torch.optim.AdamW, dense_refs, lr=3e-3)
     # Every trainer steps the table, so divide its rate. That is exact for plain SGD only.
     table_ref = rpc.remote("server", table)

@@ -77,17 +77,17 @@ run = everyrank.start("scaling_plan", world_sizes=(2, 4, 8), gpu_per_rank=True)
 LLAMA3 = LlamaConfig(vocabulary=128_256, width=4096, layers=32, heads=32, kv_heads=8, hidden=14_336)
 
 
-def block_size(c: LlamaConfig) -> int:
-    kv_width = c.kv_heads * c.head_width
-    return c.width * (2 * c.width + 2 * kv_width + 3 * c.hidden + 2)
+def block_parameters(config: LlamaConfig) -> int:
+    kv_width = config.kv_heads * config.head_width
+    return config.width * (2 * config.width + 2 * kv_width + 3 * config.hidden + 2)
 
 
-def root_size(c: LlamaConfig) -> int:
-    return c.width * (2 * c.vocabulary + 1)
+def root_parameters(config: LlamaConfig) -> int:
+    return config.width * (2 * config.vocabulary + 1)
 
 
-def parameters(c: LlamaConfig) -> int:
-    return c.layers * block_size(c) + root_size(c)
+def parameters(config: LlamaConfig) -> int:
+    return config.layers * block_parameters(config) + root_parameters(config)
 
 
 with torch.device("meta"):  # shapes without memory
@@ -125,18 +125,19 @@ run.check("parameters match the model", parameters(LLAMA3), equals=built)
 
 
 # Runs once
-def kept_by_a_norm(c: LlamaConfig, fused: bool) -> int:
+def kept_by_a_norm(config: LlamaConfig, fused: bool) -> int:
     """A fused norm keeps its input in bfloat16, and a CPU's two tensors in float32."""
-    return ((2 if fused else 4 + 4) + 2) * c.width  # the next layer keeps the output
+    return ((2 if fused else 4 + 4) + 2) * config.width  # the next layer keeps the output
 
 
-def activations(c: LlamaConfig, recompute: bool, fused: bool) -> int:
+def activations(config: LlamaConfig, recompute: bool, fused: bool) -> int:
     """The bytes that one block keeps for one token, with matrix products in bfloat16."""
     if recompute:
-        return 2 * c.width  # activation checkpointing keeps only the block's input
-    attention = 2 * (3 * c.width + 2 * c.kv_heads * c.head_width)  # q, k, v, the output twice
-    mlp = 2 * 4 * c.hidden  # gate, its SiLU, up, and their product
-    return 2 * kept_by_a_norm(c, fused) + attention + mlp
+        return 2 * config.width  # activation checkpointing keeps only the block's input
+    # q, k, v, and two copies of the output
+    attention = 2 * (3 * config.width + 2 * config.kv_heads * config.head_width)
+    mlp = 2 * 4 * config.hidden  # gate, its SiLU, up, and their product
+    return 2 * kept_by_a_norm(config, fused) + attention + mlp
 
 
 # %%
@@ -148,21 +149,24 @@ def activations(c: LlamaConfig, recompute: bool, fused: bool) -> int:
 
 # Runs once
 def memory(
-    c: LlamaConfig, ranks: int, tokens: int, recompute: bool, fused: bool = True
+    config: LlamaConfig, world_size: int, tokens: int, recompute: bool, fused: bool = True
 ) -> dict[str, float]:
-    shard = parameters(c) / ranks
-    per_token = c.layers * activations(c, recompute, fused) + kept_by_a_norm(c, fused)
+    shard = parameters(config) / world_size
+    per_block = activations(config, recompute, fused)
+    per_token = config.layers * per_block + kept_by_a_norm(config, fused)
     at_the_loss = {
         "state": 12 * shard,
         "activations": tokens * per_token,
-        "logits": 12 * tokens * c.vocabulary,
-        "buffers": 2 * root_size(c),  # the root stays gathered, in bfloat16
+        "logits": 12 * tokens * config.vocabulary,
+        "buffers": 2 * root_parameters(config),  # the root stays gathered, in bfloat16
     }
+    block_gradients = 4 * config.layers * block_parameters(config) / world_size
     at_the_end = {
-        "state": 12 * shard + 4 * c.layers * block_size(c) / ranks,  # with the blocks' gradients
+        "state": 12 * shard + block_gradients,
         "activations": 0,
         "logits": 0,
-        "buffers": (2 + 4) * root_size(c),  # the root's gradients, and their copy in float32
+        # The root's gradients, and their copy in float32
+        "buffers": (2 + 4) * root_parameters(config),
     }
     return max(at_the_loss, at_the_end, key=lambda parts: sum(parts.values()))
 
@@ -187,11 +191,11 @@ for recompute in (False, True):
 
 
 # Runs on every rank
-def sharded(c: LlamaConfig, device: torch.device, recompute: bool = False) -> Llama:
+def sharded(config: LlamaConfig, device: torch.device, recompute: bool = False) -> Llama:
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     with torch.device("meta"):
-        model = Llama(c)
+        model = Llama(config)
     for block in model.layers.values():
         if recompute:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
@@ -229,19 +233,21 @@ def peak(model: Llama, tokens: int, device: torch.device) -> int:
 
 # Runs on every rank
 @contextmanager
-def fake_process_group(ranks: int) -> Iterator[None]:
+def fake_process_group(world_size: int) -> Iterator[None]:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
     yield
     dist.destroy_process_group()
 
 
-def dry_run(c: LlamaConfig, ranks: int, tokens: int, recompute: bool, device: torch.device) -> int:
+def dry_run(
+    config: LlamaConfig, world_size: int, tokens: int, recompute: bool, device: torch.device
+) -> int:
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    with fake_process_group(ranks):
-        model = sharded(c, device, recompute)
+    with fake_process_group(world_size):
+        model = sharded(config, device, recompute)
         with FakeTensorMode(allow_non_fake_inputs=True):
             return peak(model, tokens, device)
 
@@ -258,8 +264,8 @@ CASES = [(8, 1024, False), (8, 8192, False), (8, 8192, True), (64, 8192, True)]
 
 
 def dry_runs() -> dict[tuple[int, int, bool], int]:
-    mine = CASES[int(os.environ["RANK"]) :: run.world_size]
-    return {case: dry_run(SIX_BLOCKS, *case, torch.device("cpu")) for case in mine}
+    local_cases = CASES[int(os.environ["RANK"]) :: run.world_size]
+    return {case: dry_run(SIX_BLOCKS, *case, torch.device("cpu")) for case in local_cases}
 
 
 tracked = {case: size for found in run.launch(dry_runs) for case, size in found.items()}
@@ -268,7 +274,10 @@ error = max(abs(sum(predicted[case].values()) / tracked[case] - 1) for case in C
 run.check("memory: relative gap to the tracker", error, at_most=0.03)
 
 figure, axes = plots.subplots(height=3.6)
-labels = [f"{n} ranks, {t:,} tokens" + "\nrecompute" * again for n, t, again in CASES]
+labels = [
+    f"{world_size} ranks, {tokens:,} tokens" + ("\nrecompute" if recompute else "")
+    for world_size, tokens, recompute in CASES
+]
 left = torch.zeros(len(CASES))
 for name in predicted[CASES[0]]:
     sizes = torch.tensor([predicted[case][name] / 1e9 for case in CASES])
@@ -303,10 +312,10 @@ run.show(figure, "memory", "Predicted memory by part. The tracker's peak lies at
 
 
 # Runs once
-def traffic(c: LlamaConfig, ranks: int) -> dict[str, float]:
-    gathered = 2 * c.layers * block_size(c) + root_size(c)
-    whole = {"DDP": 2 * 4 * parameters(c), "FSDP": 2 * gathered + 4 * parameters(c)}
-    return {name: size * (ranks - 1) / ranks for name, size in whole.items()}
+def traffic(config: LlamaConfig, world_size: int) -> dict[str, float]:
+    gathered = 2 * config.layers * block_parameters(config) + root_parameters(config)
+    whole = {"DDP": 2 * 4 * parameters(config), "FSDP": 2 * gathered + 4 * parameters(config)}
+    return {name: size * (world_size - 1) / world_size for name, size in whole.items()}
 
 
 # %%
@@ -370,9 +379,10 @@ run.check("a dry run: relative gap to a real run", abs(ratio - 1), at_most=0.02)
 
 
 # Runs once
-def flops_per_token(c: LlamaConfig, context: int) -> int:
-    matrices = c.layers * (block_size(c) - 2 * c.width) + c.vocabulary * c.width
-    return 3 * (2 * matrices + 4 * c.layers * c.width * context)
+def flops_per_token(config: LlamaConfig, context: int) -> int:
+    block_matrices = block_parameters(config) - 2 * config.width  # without the two norms
+    matrices = config.layers * block_matrices + config.vocabulary * config.width
+    return 3 * (2 * matrices + 4 * config.layers * config.width * context)
 
 
 with torch.device("meta") as meta, FlopCounterMode(display=False) as counter:

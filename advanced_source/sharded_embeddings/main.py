@@ -26,9 +26,9 @@ Replace the lookup in a whole table with an exchange, and keep the table out of 
 .. code-block:: diff
 
    -rows = F.embedding(ids, self.table)
-   +local_ids = exchange(ids, wanted, asked, "ids") - dist.get_rank() * ROWS
+   +local_ids = exchange(ids, ids_sent, ids_received, "ids") - dist.get_rank() * ROWS
    +local_rows = F.embedding(local_ids, self.shard, sparse=True)
-   +rows = SendRows.apply(local_rows, asked, wanted)
+   +rows = SendRows.apply(local_rows, ids_received, ids_sent)
 
    +self.shard.register_hook(lambda gradient: gradient / dist.get_world_size())
 
@@ -170,14 +170,14 @@ class ShardedTable(nn.Module):
         to_owners = torch.bincount(ids // ROWS, minlength=dist.get_world_size())
         from_readers = torch.empty_like(to_owners)
         dist.all_to_all_single(from_readers, to_owners)
-        wanted, asked = to_owners.tolist(), from_readers.tolist()
+        ids_sent, ids_received = to_owners.tolist(), from_readers.tolist()
 
-        local_ids = exchange(ids, wanted, asked, "ids") - dist.get_rank() * ROWS
-        local_rows = F.embedding(local_ids, self.shard, sparse=True)  # [sum(asked), EMBEDDING_DIM]
-        rows = SendRows.apply(local_rows, asked, wanted)  # [len(ids), EMBEDDING_DIM]
+        local_ids = exchange(ids, ids_sent, ids_received, "ids") - dist.get_rank() * ROWS
+        local_rows = F.embedding(local_ids, self.shard, sparse=True)  # a row for each id received
+        rows = SendRows.apply(local_rows, ids_received, ids_sent)  # [len(ids), EMBEDDING_DIM]
 
-        real = (words != 0).to(rows.dtype)  # the mean leaves the padding out
-        weights = real / real.sum(1, keepdim=True)
+        not_padding = (words != 0).to(rows.dtype)  # the mean leaves the padding out
+        weights = not_padding / not_padding.sum(1, keepdim=True)
         return F.embedding_bag(positions, rows, mode="sum", per_sample_weights=weights)
 
 
@@ -229,12 +229,12 @@ def one_process(steps: int) -> tuple[nn.EmbeddingBag, nn.Module]:
 
 
 proof = run.launch(train, 4, torch.float64)
-copies = [result["dense"] for result in proof]
+dense_replicas = [result["dense"] for result in proof]
 table, dense = one_process(4)
 
 gap = max_difference(whole_table(proof), table.weight)
 run.check("the table matches one process", gap, at_most=1e-12)
-gap = max_difference(copies, [dense.state_dict()] * run.world_size)
+gap = max_difference(dense_replicas, [dense.state_dict()] * run.world_size)
 run.check("the dense layers match one process", gap, at_most=1e-12)
 run.check("the table moved", whole_table(proof).abs().max(), at_least=1e-6)
 
@@ -324,11 +324,12 @@ trained = run.launch(train, run.steps, torch.float32)
 dense = new_dense(run.seed, torch.float32)
 dense.load_state_dict(trained[0]["dense"])
 with torch.no_grad():
-    guesses = dense(F.embedding_bag(data.val_words, whole_table(trained), padding_idx=0)).argmax(1)
-accuracy = (guesses == data.val_labels).float().mean().item()
-majority = data.val_labels.bincount().max().item() / len(guesses)
-run.metrics.update(val_accuracy=accuracy, val_majority=majority, val_samples=len(guesses))
-print(f"{accuracy:.1%} of {len(guesses):,} held-out lines are right after {run.steps} steps.")
+    vectors = F.embedding_bag(data.val_words, whole_table(trained), padding_idx=0)
+    predictions = dense(vectors).argmax(1)
+accuracy = (predictions == data.val_labels).float().mean().item()
+majority = data.val_labels.bincount().max().item() / len(predictions)
+run.metrics.update(val_accuracy=accuracy, val_majority=majority, val_samples=len(predictions))
+print(f"{accuracy:.1%} of {len(predictions):,} held-out lines are right after {run.steps} steps.")
 print(f"Always naming the most common of the {len(data.classes)} classes gets {majority:.1%}.")
 if run.default_training:
     run.check("held-out accuracy above the majority class", accuracy - majority, at_least=0.15)

@@ -375,22 +375,22 @@ def train(model: Llama) -> None:
 # .. fold:: Gather the weights, and watch a step
 
 KINDS = ("all_reduce", "all_gather", "reduce_scatter")
-PLACES = {
+WATCHED = {
     "layers.0.mlp.up_proj": "inside the MLP",
     "layers.0": "between layers",
     "lm_head": "logits",
 }
 
 
-def held(tensor: Tensor) -> int:
+def local_numel(tensor: Tensor) -> int:
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).numel()
 
 
 def watch(model: Llama) -> tuple[list[int], dict[str, int]]:
-    sizes = {"weight matrices": sum(held(p) for p in model.parameters() if p.dim() == 2)}
-    for path, place in PLACES.items():
+    sizes = {"weight matrices": sum(local_numel(p) for p in model.parameters() if p.dim() == 2)}
+    for path, label in WATCHED.items():
         model.get_submodule(path).register_forward_hook(
-            lambda _, args, output, place=place: sizes.update({place: held(output)})
+            lambda _, args, output, label=label: sizes.update({label: local_numel(output)})
         )
     with CommDebugMode() as mode, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Full backward hook")  # about CommDebugMode's own hooks

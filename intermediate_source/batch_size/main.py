@@ -294,7 +294,8 @@ def accuracy(recipe: Recipe) -> float:
 
 
 def score_some(recipes: list[Recipe]) -> dict[int, float]:
-    rank = int(os.environ["RANK"])  # the first run is as long as all the others together
+    # Rank 0 takes only the first recipe, which has about as many steps as all the others.
+    rank = int(os.environ["RANK"])
     mine = range(rank, len(recipes), run.world_size - 1) if rank else [0]
     return {i: accuracy(recipes[i]) for i in mine}
 

@@ -79,7 +79,7 @@ if not 6 <= run.steps <= 100:
     raise everyrank.BadInput(
         "--steps must be from 6 to 100: three jobs share them, and rounding grows with each."
     )
-EVERY = run.steps // 3  # steps between checkpoints
+SAVE_EVERY = run.steps // 3  # steps between checkpoints
 
 
 def new_model() -> Llama:
@@ -109,13 +109,13 @@ def init_distributed() -> None:
 # Runs on every rank
 def write_rows(folder: Path) -> None:
     init_distributed()
-    rank, ranks = dist.get_rank(), dist.get_world_size()
+    rank, world_size = dist.get_rank(), dist.get_world_size()
     weight = new_model().get_parameter("lm_head.weight").detach().cpu()
-    start, stop = len(weight) * rank // ranks, len(weight) * (rank + 1) // ranks
+    start, stop = len(weight) * rank // world_size, len(weight) * (rank + 1) // world_size
     folder.mkdir(exist_ok=True)
     torch.save(weight[start:stop].clone(), folder / f"{rank}.pt")
-    index: list[Any] = [None] * ranks
-    dist.all_gather_object(index, (f"{rank}.pt", start, stop))  # so all files are written
+    index: list[Any] = [None] * world_size
+    dist.all_gather_object(index, (f"{rank}.pt", start, stop))  # waits for every rank's file
     if rank == 0:
         torch.save(index, folder / "index.pt")
     dist.destroy_process_group()
@@ -199,8 +199,8 @@ class DataStream:
         self.order = torch.randperm(len(self.windows), generator=self.generator)
 
     def next_batch(self) -> tuple[Tensor, Tensor]:
-        places = (self.samples + torch.arange(GLOBAL_BATCH)) % len(self.order)
-        tokens = self.windows[self.order[places]].long()
+        indices = (self.samples + torch.arange(GLOBAL_BATCH)) % len(self.order)
+        tokens = self.windows[self.order[indices]].long()
         blank = torch.rand(GLOBAL_BATCH, LENGTH, generator=self.generator) < 0.1
         self.step, self.samples = self.step + 1, self.samples + GLOBAL_BATCH
         return tokens[:, :-1].masked_fill(blank, 0), tokens[:, 1:]
@@ -225,8 +225,8 @@ def new_state(model: nn.Module) -> dict[str, Any]:
     return {"training": TrainingState(model, optimizer), "schedule": schedule, "data": DataStream()}
 
 
-def step(state: dict[str, Any], rank: int, ranks: int) -> float:
-    inputs, targets = (part[rank::ranks].to(run.device) for part in state["data"].next_batch())
+def step(state: dict[str, Any], rank: int, world_size: int) -> float:
+    inputs, targets = (part[rank::world_size].to(run.device) for part in state["data"].next_batch())
     loss = F.cross_entropy(state["training"].model(inputs).flatten(0, 1), targets.flatten())
     loss.backward()
     state["training"].optimizer.step()
@@ -275,17 +275,17 @@ def job(folder: Path, stop: int) -> dict[int, float]:
     if found := latest(folder):
         dcp.load(state, checkpoint_id=found)
     stream, losses = state["data"], {}
-    saving: Any = None
+    pending_save: Any = None
     while stream.step < stop:
         loss = step(state, dist.get_rank(), dist.get_world_size())
         losses[stream.step] = loss
-        if stream.step % EVERY == 0 or stream.step == run.steps:
-            if saving:
-                saving.result()
+        if stream.step % SAVE_EVERY == 0 or stream.step == run.steps:
+            if pending_save:
+                pending_save.result()
             path = folder / f"step-{stream.step:08d}"  # the zeros make the names sort by step
-            saving = dcp.async_save(state, checkpoint_id=path, process_group=save_group)
-    if saving:
-        saving.result()
+            pending_save = dcp.async_save(state, checkpoint_id=path, process_group=save_group)
+    if pending_save:
+        pending_save.result()
     dist.destroy_process_group()
     return losses
 
@@ -298,7 +298,7 @@ def job(folder: Path, stop: int) -> dict[int, float]:
 # Runs once
 folder = run.out / "checkpoints" / secrets.token_hex(4)  # a new one, with nothing to resume
 sizes = [run.world_size, max(run.world_size // 2, 1), 1]
-stops = [EVERY + EVERY // 2, 2 * EVERY + EVERY // 2, run.steps]
+stops = [SAVE_EVERY + SAVE_EVERY // 2, 2 * SAVE_EVERY + SAVE_EVERY // 2, run.steps]
 jobs = []
 for size, stop in zip(sizes, stops, strict=True):
     results = run.launch(job, folder, stop, nproc=size)
@@ -310,7 +310,7 @@ for size, stop in zip(sizes, stops, strict=True):
 #
 # .. fold:: Reading the index
 
-first = folder / f"step-{EVERY:08d}"
+first = folder / f"step-{SAVE_EVERY:08d}"
 for file in sorted(first.iterdir()):
     print(f"{file.name:<14} {file.stat().st_size / 1e3:6,.0f} kB")
 index: Any = dcp.FileSystemReader(first).read_metadata().state_dict_metadata
@@ -362,7 +362,7 @@ run.launch(export_latest, folder)
 # .. fold:: The comparisons
 
 plain = new_state(new_model())
-unbroken = {number: step(plain, rank=0, ranks=1) for number in range(1, run.steps + 1)}
+unbroken = {number: step(plain, rank=0, world_size=1) for number in range(1, run.steps + 1)}
 exported = load_file(run.out / "model.safetensors")
 
 gap = max_difference(exported, plain["training"].model.state_dict())
@@ -371,18 +371,20 @@ gap = max_difference(jobs, [{s: unbroken[s] for s in losses} for losses in jobs]
 run.check("every loss matches an unbroken run", gap, at_most=1e-9)
 run.check("the weights moved", max_difference(exported, new_model().state_dict()), at_least=1e-4)
 began = [min(losses) - 1 for losses in jobs]
-run.check("each job began at the last checkpoint", began == [0, EVERY, 2 * EVERY], equals=True)
+run.check(
+    "each job began at the last checkpoint", began == [0, SAVE_EVERY, 2 * SAVE_EVERY], equals=True
+)
 
 # %%
 # Last, plant what a job leaves behind when it dies in the middle of a save: a folder with no index.
 #
 # .. fold:: The unfinished checkpoint
 
-torn = folder / f"step-{run.steps + 1:08d}"
-shutil.copytree(first, torn, ignore=shutil.ignore_patterns(".metadata"))
+unfinished = folder / f"step-{run.steps + 1:08d}"
+shutil.copytree(first, unfinished, ignore=shutil.ignore_patterns(".metadata"))
 skipped = latest(folder) == folder / f"step-{run.steps:08d}"
 run.check("an unfinished checkpoint is passed over", skipped, equals=True)
-shutil.rmtree(torn)
+shutil.rmtree(unfinished)
 
 # %%
 # Every job's losses lie on the unbroken run's curve. Where two marks share a step, the later job

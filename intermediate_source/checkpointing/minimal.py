@@ -9,7 +9,6 @@ import sys
 import tempfile
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -73,7 +72,7 @@ def resume(model: nn.Module, optimizer: torch.optim.Optimizer) -> int:
     epoch = max((int(f.parent.name.removeprefix("epoch-")) for f in finished), default=0)
     if epoch > 0:
         weights, moments = get_state_dict(model, optimizer)
-        state: dict[str, Any] = {"model": weights, "optimizer": moments}
+        state = {"model": weights, "optimizer": moments}
         dcp.load(state, checkpoint_id=CHECKPOINTS / f"epoch-{epoch}")
         set_state_dict(
             model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
@@ -88,13 +87,13 @@ def train(device: torch.device) -> None:
     tokens = torch.tensor(list(text.encode())).unfold(0, 17, 16)  # [samples, 17]
     dataset = TensorDataset(tokens[:, :-1], tokens[:, 1:])  # predict the next token
     assert GLOBAL_BATCH % world_size == 0, "the ranks must divide the global batch"
-    sampler: DistributedSampler = DistributedSampler(dataset, drop_last=True)
+    sampler = DistributedSampler(dataset, drop_last=True)
     loader = DataLoader(dataset, GLOBAL_BATCH // world_size, sampler=sampler, drop_last=True)
     use_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=use_bf16)
 
     torch.manual_seed(0)  # on every rank: unlike DDP, FSDP does not copy rank 0's weights
-    model: Any = Transformer()  # on the CPU: only its shards go to the device
+    model = Transformer()  # on the CPU: only its shards go to the device
     mesh = init_device_mesh(device.type, (world_size,))
     policy = MixedPrecisionPolicy(
         param_dtype=torch.bfloat16 if use_bf16 else torch.float32,  # to gather and to compute

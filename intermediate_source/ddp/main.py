@@ -256,9 +256,9 @@ run.check("each epoch has its own order", not torch.equal(first[0], second[0]), 
 def count_correct(model: nn.Module, rank: int, world_size: int) -> Tensor:
     images, labels = data.val_images[rank::world_size], data.val_labels[rank::world_size]
     model.eval()
-    guesses = torch.cat([model(as_input(batch, model)).argmax(1) for batch in images.split(100)])
-    correct = (guesses.cpu() == labels).sum()
-    return torch.tensor([correct, len(labels)], device=guesses.device)
+    logits = torch.cat([model(as_input(batch, model)) for batch in images.split(100)])
+    correct = (logits.argmax(1).cpu() == labels).sum()
+    return torch.tensor([correct, len(labels)], device=logits.device)
 
 
 # %%

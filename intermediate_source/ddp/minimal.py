@@ -8,7 +8,6 @@ import os
 import sys
 import tempfile
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -56,13 +55,13 @@ def train(device: torch.device) -> None:
     tokens = torch.tensor(list(text.encode())).unfold(0, 17, 16)  # [samples, 17]
     dataset = TensorDataset(tokens[:, :-1], tokens[:, 1:])  # predict the next token
     assert GLOBAL_BATCH % world_size == 0, "the ranks must divide the global batch"
-    sampler: DistributedSampler = DistributedSampler(dataset, drop_last=True)
+    sampler = DistributedSampler(dataset, drop_last=True)
     loader = DataLoader(dataset, GLOBAL_BATCH // world_size, sampler=sampler, drop_last=True)
     use_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=use_bf16)
 
     torch.manual_seed(0)
-    model: Any = Transformer().to(device)
+    model = Transformer().to(device)
     model = DistributedDataParallel(model)  # backward() now averages the gradients
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 

@@ -234,7 +234,8 @@ BATCHES = data.batches(4, GLOBAL_BATCH, LENGTH, run.seed)
 def try_each(
     methods: list[Callable[..., Tensor]], kind: type[Llama], batches: Tensor
 ) -> list[Tensor]:
-    seed = run.seed + init_distributed()
+    rank = init_distributed()
+    seed = run.seed + rank
     weights = [f(new_model(seed, kind).to(run.device, torch.float64), batches) for f in methods]
     dist.destroy_process_group()
     return weights
@@ -286,7 +287,7 @@ def timeline(overlap: bool) -> tuple[list[list[float]], int]:
     reducer = TimedReducer(model, capacity=2**21, overlap=overlap)
     for batch in BATCHES[:2]:  # the first step warms up
         loss, reducer.log = loss_of(model, batch), []
-        dist.all_reduce(loss.detach().clone())  # lines the ranks up
+        dist.all_reduce(loss.detach().clone())  # as a barrier: the ranks start together
         zero = now()
         loss.backward()
         spans = [(zero, now())]

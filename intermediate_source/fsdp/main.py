@@ -83,16 +83,17 @@ data = run.load(load_text)
 
 
 # Runs once
-def formula(stage: int, parameters: float, ranks: int, costs: tuple[int, ...]) -> list[float]:
+def formula(stage: int, parameters: float, world_size: int, costs: tuple[int, ...]) -> list[float]:
     """A rank's bytes of weights, gradients and optimizer state."""
     sharded = (stage >= 3, stage >= 2, stage >= 1)
-    return [parameters * c / (ranks if s else 1) for c, s in zip(costs, sharded, strict=True)]
+    shards = [world_size if is_sharded else 1 for is_sharded in sharded]
+    return [parameters * cost / count for cost, count in zip(costs, shards, strict=True)]
 
 
 print("7.5 billion parameters on 64 GPUs, in GB on each:")
 for stage in range(4):
-    pytorch = sum(formula(stage, 7.5e9, ranks=64, costs=(4, 4, 8))) / 1e9
-    paper = sum(formula(stage, 7.5e9, ranks=64, costs=(2, 2, 12))) / 1e9
+    pytorch = sum(formula(stage, 7.5e9, world_size=64, costs=(4, 4, 8))) / 1e9
+    paper = sum(formula(stage, 7.5e9, world_size=64, costs=(2, 2, 12))) / 1e9
     print(f"stage {stage}: {pytorch:5.1f} in PyTorch, {paper:5.1f} in the paper")
 
 # %%
@@ -108,10 +109,14 @@ def bytes_of(tensors: Iterable[Any]) -> int:
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
-def held(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[int]:
-    own = optimizer.param_groups[0]["params"]
+def state_bytes(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[int]:
+    optimized = optimizer.param_groups[0]["params"]
     state = [tensor for entry in optimizer.state.values() for tensor in entry.values()]
-    return [bytes_of([*model.parameters(), *own]), bytes_of(p.grad for p in own), bytes_of(state)]
+    return [
+        bytes_of([*model.parameters(), *optimized]),
+        bytes_of(p.grad for p in optimized),
+        bytes_of(state),
+    ]
 
 
 # %%
@@ -152,8 +157,8 @@ def new_optimizer(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
 
 
 def batches(steps: int) -> Tensor:  # [steps, this rank's samples, LENGTH + 1]
-    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    return data.batches(steps, GLOBAL_BATCH, LENGTH, run.seed)[:, rank::ranks].to(run.device)
+    rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    return data.batches(steps, GLOBAL_BATCH, LENGTH, run.seed)[:, rank::world_size].to(run.device)
 
 
 def loss_of(model: nn.Module, batch: Tensor) -> Tensor:
@@ -182,7 +187,7 @@ def train(model: nn.Module, steps: int) -> dict[str, Any]:
         loss_of(model, batch).backward()
         norms.append(whole(clip_grad_norm_(model.parameters(), MAX_NORM)))
         optimizer.step()
-    return {"weights": flat_weights(model), "norms": norms, "bytes": held(model, optimizer)}
+    return {"weights": flat_weights(model), "norms": norms, "bytes": state_bytes(model, optimizer)}
 
 
 # Runs once
@@ -223,12 +228,12 @@ def clip(gradient: Tensor, sharded: bool) -> Tensor:
 
 # Runs on every rank
 def zero(stage: int) -> dict[str, Any]:
-    rank, ranks, model = dist.get_rank(), dist.get_world_size(), new_model()
+    rank, world_size, model = dist.get_rank(), dist.get_world_size(), new_model()
     parameters = list(model.parameters())
-    padding = (0, -sum(p.numel() for p in parameters) % ranks)
+    padding = (0, -sum(p.numel() for p in parameters) % world_size)
     weights = F.pad(parameters_to_vector(parameters).detach(), padding)
     vector_to_parameters(weights, parameters)  # the model's parameters are now views of it
-    shard = weights.chunk(ranks)[rank] if stage >= 1 else weights
+    shard = weights.chunk(world_size)[rank] if stage >= 1 else weights
     shard = shard.clone() if stage == 3 else shard
     optimizer, norms = new_optimizer([shard]), []
 
@@ -240,19 +245,19 @@ def zero(stage: int) -> dict[str, Any]:
     for batch in batches(run.steps):
         gather()
         gradients = torch.autograd.grad(loss_of(model, batch), parameters)
-        gradient = F.pad(parameters_to_vector(gradients), padding) / ranks
+        gradient = F.pad(parameters_to_vector(gradients), padding) / world_size
         if stage == 3:
             weights.untyped_storage().resize_(0)
         if stage == 0:
             shard.grad = gradient
             dist.all_reduce(gradient)
         else:  # stage 1 keeps the whole gradient's memory, and the later stages let it go
-            shard.grad = gradient.chunk(ranks)[rank] if stage == 1 else torch.empty_like(shard)
+            shard.grad = gradient.chunk(world_size)[rank] if stage == 1 else torch.empty_like(shard)
             reduce_scatter_single(shard.grad, gradient)
         del gradients, gradient
         norms.append(clip(shard.grad, sharded=stage >= 1))
         optimizer.step()
-    measured = held(model, optimizer)
+    measured = state_bytes(model, optimizer)
     gather()
     return {"weights": flat_weights(model), "norms": norms, "bytes": measured}
 
@@ -283,14 +288,17 @@ def compare(label: str, results: list[dict[str, Any]], predicted: dict[str, list
         gap = max_difference(found, [reference[key]] * len(found))
         run.check(f"{label}: {key} match one process", gap, at_most=1e-10)
     measured = {name: torch.tensor([r[name]["bytes"] for r in results]) for name in predicted}
-    fullest = {name: sizes.amax(0).tolist() for name, sizes in measured.items()}  # over the ranks
-    run.check(f"{label}: bytes off the formula", max_difference(fullest, predicted), equals=0)
-    run.metrics[f"{label}: bytes"] = fullest
+    largest = {name: sizes.amax(0).tolist() for name, sizes in measured.items()}  # over the ranks
+    run.check(f"{label}: bytes off the formula", max_difference(largest, predicted), equals=0)
+    run.metrics[f"{label}: bytes"] = largest
 
 
-by_hand, ranks = run.launch(all_stages), run.world_size
-padded = math.ceil(len(initial) / ranks) * ranks
-zero_formula = {f"stage {stage}": formula(stage, padded, ranks, (8, 8, 8)) for stage in range(4)}
+by_hand = run.launch(all_stages)
+world_size = run.world_size
+padded = math.ceil(len(initial) / world_size) * world_size
+zero_formula = {
+    f"stage {stage}": formula(stage, padded, world_size, (8, 8, 8)) for stage in range(4)
+}
 compare("by hand", by_hand, zero_formula)
 
 # %%
@@ -382,22 +390,24 @@ def recompute_blocks(model: Llama) -> Llama:
     return model
 
 
-def all_options(copies: int) -> dict[str, Any]:
+def all_options(dp_replicate: int) -> dict[str, Any]:
     init_distributed()
-    ranks = dist.get_world_size()
-    line = init_device_mesh(run.device_type, (ranks,))
-    grid = init_device_mesh(
-        run.device_type, (copies, ranks // copies), mesh_dim_names=("replicate", "shard")
+    world_size = dist.get_world_size()
+    fsdp_mesh = init_device_mesh(run.device_type, (world_size,))
+    hsdp_mesh = init_device_mesh(
+        run.device_type,
+        (dp_replicate, world_size // dp_replicate),
+        mesh_dim_names=("replicate", "shard"),
     )
-    for group in grid.get_all_groups():
+    for group in hsdp_mesh.get_all_groups():
         group.set_timeout(run.timeout)  # a mesh's own groups do not inherit it
     bfloat16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     models = {
-        "FSDP": sharded_model(line),
-        "no reshard": sharded_model(line, reshard_after_forward=False),
-        "hybrid": sharded_model(grid),
-        "recompute": recompute_blocks(sharded_model(line)),
-        "bfloat16": sharded_model(line, torch.float32, mp_policy=bfloat16),
+        "FSDP": sharded_model(fsdp_mesh),
+        "no reshard": sharded_model(fsdp_mesh, reshard_after_forward=False),
+        "hybrid": sharded_model(hsdp_mesh),
+        "recompute": recompute_blocks(sharded_model(fsdp_mesh)),
+        "bfloat16": sharded_model(fsdp_mesh, torch.float32, mp_policy=bfloat16),
     }
     results = {
         name: train(model, 1 if name == "bfloat16" else run.steps) | after_forward(model)
@@ -441,10 +451,10 @@ def fsdp_formula(shards: int) -> list[float]:
     return formula(3, padded, shards, (8, 8, 8))
 
 
-copies = 2 if ranks % 2 == 0 else 1
-options = run.launch(all_options, copies)
-predicted = dict.fromkeys(["FSDP", "no reshard", "recompute"], fsdp_formula(ranks))
-predicted["hybrid"] = fsdp_formula(ranks // copies)
+dp_replicate = 2 if world_size % 2 == 0 else 1
+options = run.launch(all_options, dp_replicate)
+predicted = dict.fromkeys(["FSDP", "no reshard", "recompute"], fsdp_formula(world_size))
+predicted["hybrid"] = fsdp_formula(world_size // dp_replicate)
 compare("FSDP", options, predicted)
 
 # %%
@@ -486,7 +496,7 @@ for i, part in enumerate(["weights", "gradients", "optimizer"]):
     axes.barh(names, kilobytes[:, i], left=kilobytes[:, :i].sum(1), label=part)
 totals = [sum(parts) / 1e3 for parts in expected.values()]
 axes.plot(totals, names, "D", color=plots.INK, label="formula")
-axes.set(xlabel=f"held by rank 0 of {ranks} at the optimizer's step (kB)")
+axes.set(xlabel=f"held by rank 0 of {world_size} at the optimizer's step (kB)")
 axes.invert_yaxis()
 figure.legend(loc="outside upper center", ncols=4, columnspacing=1, handlelength=1)
 run.show(figure, "bytes", "Bytes on a rank for each stage. Each bar ends where the formula says.")
@@ -550,8 +560,8 @@ run.finish()
 # Check yourself
 # --------------
 #
-# In ``zero``, delete the ``/ ranks``, so that the gradients are summed and not averaged. Which
-# check must fail?
+# In ``zero``, delete the ``/ world_size``, so that the gradients are summed and not averaged.
+# Which check must fail?
 #
 # .. dropdown:: Answer
 #

@@ -231,10 +231,10 @@ def train_step(
 ) -> Tensor:
     images, labels = (tensor.to(run.device, non_blocking=True) for tensor in batch)
     use_amp = settings.autocast_dtype is not None
-    size = len(labels) // settings.micro_batches
+    micro_batch_size = len(labels) // settings.micro_batches
     total_loss = torch.zeros((), device=run.device)
     optimizer.zero_grad()
-    for x, y in zip(images.split(size), labels.split(size), strict=True):
+    for x, y in zip(images.split(micro_batch_size), labels.split(micro_batch_size), strict=True):
         with torch.autocast(run.device_type, settings.autocast_dtype, enabled=use_amp):
             loss = F.cross_entropy(model(x), y, reduction="sum") / len(labels)
         scaler.scale(loss).backward()
@@ -348,8 +348,8 @@ def trial(settings: Settings) -> tuple[dict[str, Tensor], dict[str, float]]:
     if CUDA:
         torch.cuda.reset_peak_memory_stats()
     timed = min(run.steps, 100 if CUDA else 1 if settings.autocast_dtype else 10)
-    (ready,) = batches(replace(settings, num_workers=0), 1)
-    loader = chain(batches(settings, COMPARED_STEPS + timed), repeat(ready))
+    (loaded_batch,) = batches(replace(settings, num_workers=0), 1)
+    loader = chain(batches(settings, COMPARED_STEPS + timed), repeat(loaded_batch))
     training = (train_step(model, optimizer, scaler, batch, settings) for batch in loader)
     list(islice(training, COMPARED_STEPS - 1))
     cost = {"activation_mb": activation_bytes(model, training) / 1e6}  # in the last of those steps
@@ -486,8 +486,9 @@ results = run.launch(train, FAST, run.steps, AUGMENTED, torch.float32)
 model = new_model().eval()
 model.load_state_dict(results[0][0])
 with torch.no_grad():
-    guesses = torch.cat([model(PLAIN(images)).argmax(1) for images in data.val_images.split(100)])
-accuracy = run.metrics["val_accuracy"] = (guesses == data.val_labels).double().mean().item()
+    logits = torch.cat([model(PLAIN(images)) for images in data.val_images.split(100)])
+correct = logits.argmax(1) == data.val_labels
+accuracy = run.metrics["val_accuracy"] = correct.double().mean().item()
 loss = run.metrics["loss"] = torch.stack([last_loss for _, last_loss in results]).mean().item()
 print(f"After {run.steps} steps, the loss is {loss:.2f} and the held-out accuracy {accuracy:.1%}")
 if run.default_training:

@@ -5,7 +5,6 @@ python minimal.py
 
 import inspect
 import tempfile
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -54,7 +53,7 @@ def train(device: torch.device) -> None:
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=use_bf16)
 
     torch.manual_seed(0)
-    model: Any = Transformer().to(device)
+    model = Transformer().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
     for epoch in range(1, EPOCHS + 1):

@@ -158,7 +158,7 @@ def supervise(
 ) -> list[int | None]:
     folder.mkdir(parents=True)
     os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-    importlib.import_module("torch._dynamo")  # or DDP would, slowly, while the timeout runs
+    importlib.import_module("torch._dynamo")  # DDP's slow import must not count as a hang
     dist.set_debug_level(level)
     ranks = [
         multiprocessing.Process(target=one_rank, args=(program, rank, folder))
@@ -385,8 +385,8 @@ check_blame("order: the recorder names rank and line", swapped, by_flight_record
 
 figure, panels = plots.subplots(2, height=2 + 0.8 * run.world_size)
 titles = ("A skipped collective", "The wrong order")
-for axes, title, done in zip(panels, titles, (skipped, swapped), strict=True):
-    recordings = [recording(done, rank) for rank in range(run.world_size)]
+for axes, title, job in zip(panels, titles, (skipped, swapped), strict=True):
+    recordings = [recording(job, rank) for rank in range(run.world_size)]
     numbers = sorted(set().union(*recordings))[-5:]
     for number in numbers:
         names = {rank: mine[number].name for rank, mine in enumerate(recordings) if number in mine}
@@ -641,11 +641,12 @@ run.check("the weights moved", max_difference(weights[0], new_model().state_dict
 # .. fold:: Call it from Python, and check the ranks that it names
 
 jobs = (stuck, skipped, swapped, uneven, dead)
-named = {done.program.__name__: examine(done.folder) for done in jobs}
+named = {job.program.__name__: examine(job.folder) for job in jobs}
 for name, found in named.items():
     print(f"{name}: ranks {found.ranks}. {found.cause.partition(':')[0]}")
 print("\n" + named["skipped_collective"].as_text().replace(f"{skipped.folder}{os.sep}", ""))
-right = [found.ranks for found in named.values()] == [[CULPRIT], [0], *[[CULPRIT]] * 3]
+culprits = [[0] if job is skipped else [CULPRIT] for job in jobs]
+right = [found.ranks for found in named.values()] == culprits
 run.check("everyrank diagnose names the same ranks", right, equals=True)
 run.finish()
 

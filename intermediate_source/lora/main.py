@@ -81,9 +81,9 @@ transformers, peft = huggingface.require("transformers"), huggingface.require("p
 class LoRALinear(nn.Module):
     def __init__(self, base: nn.Linear) -> None:
         super().__init__()
-        self.base, like = base, base.weight
-        self.a = nn.Parameter(like.new_empty(LORA_RANK, base.in_features))
-        self.b = nn.Parameter(like.new_zeros(base.out_features, LORA_RANK))
+        self.base = base
+        self.a = nn.Parameter(base.weight.new_empty(LORA_RANK, base.in_features))
+        self.b = nn.Parameter(base.weight.new_zeros(base.out_features, LORA_RANK))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.base(x) + ALPHA / LORA_RANK * F.linear(F.linear(x, self.a), self.b)
@@ -93,13 +93,13 @@ class LoRALinear(nn.Module):
         return self.base.weight + ALPHA / LORA_RANK * self.b @ self.a
 
 
-def by_hand(model: Any) -> Any:
+def by_hand(model: nn.Module) -> nn.Module:
     model.requires_grad_(False)
     for module in list(model.model.layers.modules()):
         for name, child in module.named_children():
             if isinstance(child, nn.Linear):
                 setattr(module, name, LoRALinear(child))
-    return draw_each_a(model)
+    return init_lora_a(model)
 
 
 # %%
@@ -109,16 +109,16 @@ def by_hand(model: Any) -> Any:
 
 
 # Runs on every rank, and in the reference
-def with_peft(model: Any) -> Any:
+def with_peft(model: nn.Module) -> nn.Module:
     config = peft.LoraConfig(r=LORA_RANK, lora_alpha=ALPHA, target_modules="all-linear")
-    return draw_each_a(peft.get_peft_model(model, config))
+    return init_lora_a(peft.get_peft_model(model, config))
 
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def draw_each_a(model: nn.Module) -> nn.Module:
+def init_lora_a(model: nn.Module) -> nn.Module:
     generator = torch.Generator().manual_seed(run.seed)
     for a in trainable(model)[::2]:  # they come in pairs: A, then B
         a.detach().copy_(torch.randn(a.shape, generator=generator) / a.shape[1] ** 0.5)
@@ -161,7 +161,7 @@ def train(model: nn.Module, rank: int = 0, world_size: int = 1) -> torch.optim.O
     return optimizer
 
 
-def shard(model: Any) -> Any:
+def shard(model: nn.Module) -> nn.Module:
     mesh = init_device_mesh(run.device_type, (dist.get_world_size(),))
     for block in model.get_decoder().layers:
         fully_shard(block, mesh=mesh)  # frozen and trainable weights can share a unit
@@ -181,7 +181,7 @@ def whole(tensor: Tensor) -> Tensor:
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().cpu()
 
 
-def save_adapter(model: Any) -> None:
+def save_adapter(model: nn.Module) -> None:
     state = {name: whole(p) for name, p in model.named_parameters() if p.requires_grad}
     if dist.get_rank() == 0:
         model.save_pretrained(run.out / "adapter", state_dict=state)

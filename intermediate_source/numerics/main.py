@@ -205,11 +205,13 @@ def bad_or_large_norm(loss: float, norms: list[float]) -> bool:
 def first_bad_module(model: nn.Module, batch: Batch) -> str | None:
     bad = []
 
-    def look(name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
+    def note_if_bad(name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
         if not output.isfinite().all():
             bad.append(name)
 
-    hooks = [m.register_forward_hook(partial(look, name)) for name, m in model.named_modules()]
+    hooks = [
+        m.register_forward_hook(partial(note_if_bad, name)) for name, m in model.named_modules()
+    ]
     loss_of(model, batch)
     for hook in hooks:
         hook.remove()
@@ -405,7 +407,7 @@ run.check("fp16: the weights' error", errors.max() / (expected - initial).norm()
 
 
 # Runs once: this fault needs no second rank
-def part_unchanged(dtype: torch.dtype) -> float:
+def fraction_unchanged(dtype: torch.dtype) -> float:
     model = new_model(dtype)
     before, optimizer = weights_of(model), torch.optim.Adam(model.parameters(), lr=1e-5)
     for batch in batches()[:10]:
@@ -417,8 +419,8 @@ def part_unchanged(dtype: torch.dtype) -> float:
     return (weights_of(model) == before).double().mean().item()
 
 
-run.check("bf16 weights: part unchanged", part_unchanged(torch.bfloat16), at_least=0.8)
-run.check("float32 weights: part unchanged", part_unchanged(torch.float32), at_most=0.01)
+run.check("bf16 weights: part unchanged", fraction_unchanged(torch.bfloat16), at_least=0.8)
+run.check("float32 weights: part unchanged", fraction_unchanged(torch.float32), at_most=0.01)
 run.finish()
 
 # %%
@@ -484,7 +486,8 @@ run.finish()
 #    Every step from 20 on. The NaN stays in the gradients, and each later ``backward`` adds to it.
 #    The weights stay finite and the losses look normal, but the model has stopped learning.
 #
-# In ``part_unchanged``, raise the learning rate from 1e-5 to 1e-3. Do the bfloat16 weights move?
+# In ``fraction_unchanged``, raise the learning rate from 1e-5 to 1e-3. Do the bfloat16 weights
+# move?
 #
 # .. dropdown:: Answer
 #

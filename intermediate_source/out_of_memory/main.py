@@ -26,7 +26,7 @@ Then shard, with or without offload:
 .. code-block:: diff
 
    -model(batch).backward()
-   +for i, micro_batch in enumerate(batch.tensor_split(parts), start=1):
+   +for i, micro_batch in enumerate(batch.tensor_split(num_micro_batches), start=1):
    +    (model(micro_batch) * len(micro_batch) / len(batch)).backward()
 
    +for block in model.body.layers.values():
@@ -67,8 +67,8 @@ from everyrank import max_difference, plots
 from everyrank.data import TEXT_HELP, load_text
 from everyrank.models import Llama, LlamaConfig
 
-SIZES = LlamaConfig(vocabulary=2048, width=64, layers=4, heads=2, kv_heads=2, hidden=256)
-LOCAL_BATCH, LENGTH, CHUNK, ROOM = 4, 96, 32, 18e6
+CONFIG = LlamaConfig(vocabulary=2048, width=64, layers=4, heads=2, kv_heads=2, hidden=256)
+LOCAL_BATCH, LENGTH, CHUNK, GPU_MEMORY = 4, 96, 32, 18e6
 run = everyrank.start(
     "out_of_memory", world_sizes=(2, 4), steps=2, max_steps=20, data=TEXT_HELP, gpu_per_rank=True
 )
@@ -77,8 +77,8 @@ if run.steps < 2:
     raise everyrank.BadInput("--steps must be 2 or more: the first has no optimizer state yet.")
 
 # %%
-# The model is :doc:`a small Llama </guides/transformer>`, and we pretend that a GPU has ``ROOM``
-# bytes. Each row of this list keeps the remedies of the rows above it.
+# The model is :doc:`a small Llama </guides/transformer>`, and we pretend that a GPU has
+# ``GPU_MEMORY`` bytes. Each row of this list keeps the remedies of the rows above it.
 
 
 # Runs once
@@ -100,7 +100,7 @@ for name, change in [
     ("sharding", {"shard": True}),
     ("offload", {"offload": True}),
 ]:
-    LADDER[name] = replace([*LADDER.values()][-1], **change)  # type: ignore[arg-type]
+    LADDER[name] = replace([*LADDER.values()][-1], **change)
 
 # %%
 # 1. Micro-batches
@@ -117,11 +117,13 @@ for name, change in [
 
 
 # Runs on every rank, and in the reference
-def train_step(model: Any, optimizer: torch.optim.Optimizer, batch: Tensor, parts: int) -> None:
+def train_step(
+    model: nn.Module, optimizer: torch.optim.Optimizer, batch: Tensor, num_micro_batches: int
+) -> None:
     optimizer.zero_grad()
-    for i, micro_batch in enumerate(batch.tensor_split(parts), start=1):
-        wait = isinstance(model, DistributedDataParallel) and i < parts
-        with model.no_sync() if wait else contextlib.nullcontext():  # one all-reduce, at the end
+    for i, micro_batch in enumerate(batch.tensor_split(num_micro_batches), start=1):
+        skip_sync = isinstance(model, DistributedDataParallel) and i < num_micro_batches
+        with model.no_sync() if skip_sync else contextlib.nullcontext():  # all-reduce only once
             (model(micro_batch) * len(micro_batch) / len(batch)).backward()
     optimizer.step()
 
@@ -142,7 +144,7 @@ class WithLoss(nn.Module):
     def __init__(self, chunked: bool) -> None:
         super().__init__()
         torch.manual_seed(run.seed)
-        self.body, self.chunked = Llama(SIZES), chunked
+        self.body, self.chunked = Llama(CONFIG), chunked
         self.head, self.body.lm_head = self.body.lm_head, nn.Identity()
 
     def summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
@@ -165,7 +167,7 @@ class WithLoss(nn.Module):
 # **activation checkpointing**, also called gradient checkpointing. It runs every block's forward
 # pass twice, which is up to a third more arithmetic.
 #
-# **Selective** checkpointing is a halfway house, to try first. It keeps the results of the matrix
+# **Selective** checkpointing is a compromise, to try first. It keeps the results of the matrix
 # products, which are costly to repeat. It recomputes the rest, such as norms and activation
 # functions, which are cheap to repeat and take about as much memory.
 
@@ -330,7 +332,7 @@ for name, row in rows.items():
 reference = WithLoss(chunked=False).to(run.device, torch.float64)
 initial, optimizer = weights_of(reference), new_optimizer(reference)
 for batch in batches():
-    train_step(reference, optimizer, batch, parts=1)
+    train_step(reference, optimizer, batch, num_micro_batches=1)
 expected = weights_of(reference)
 found = [row["weights"] for result in results for row in result.values()]
 run.check("the weights moved", max_difference(expected, initial), at_least=1e-4)
@@ -341,11 +343,13 @@ for above, name in pairwise(peaks):
     if name != "offload" or run.device_type == "cuda":  # an estimate proves nothing
         run.check(f"{name}: part of the peak left", peaks[name] / peaks[above], at_most=0.9)
 saved = {name: peaks[above] - peaks[name] for above, name in pairwise(peaks)}
-logits = LOCAL_BATCH // 2 * LENGTH * SIZES.vocabulary * 8  # a micro-batch's, in float64
+logits = LOCAL_BATCH // 2 * LENGTH * CONFIG.vocabulary * 8  # a micro-batch's, in float64
 run.check("chunked loss: copies of the logits saved", saved["chunked loss"] / logits, at_least=1.5)
 moved = 3 * expected.nbytes * (1 - 1 / run.world_size)  # weights, gradients and momentum
 run.check("sharding: part of the others' state saved", saved["sharding"] / moved, at_least=0.75)
-run.check("it fits only with remedies", peaks["sharding"] < ROOM < peaks["plain DDP"], equals=True)
+run.check(
+    "it fits only with remedies", peaks["sharding"] < GPU_MEMORY < peaks["plain DDP"], equals=True
+)
 
 # %%
 # Each bar is shorter than the one above, but by how much depends on which part is largest. With
@@ -356,10 +360,10 @@ run.check("it fits only with remedies", peaks["sharding"] < ROOM < peaks["plain 
 # .. fold:: The plot
 
 figure, axes = plots.subplots(height=3.4)
-colors = [plots.SERIES_COLORS[1 if peak < ROOM else 2] for peak in peaks.values()]
+colors = [plots.SERIES_COLORS[1 if peak < GPU_MEMORY else 2] for peak in peaks.values()]
 labels = [name if i == 0 else f"+ {name}" for i, name in enumerate(peaks)]
 axes.barh(labels, [peak / 1e6 for peak in peaks.values()], color=colors)
-axes.axvline(ROOM / 1e6, color=plots.INK, linestyle="--", label="room on our pretend GPU")
+axes.axvline(GPU_MEMORY / 1e6, color=plots.INK, linestyle="--", label="room on our pretend GPU")
 axes.set(xlabel=f"peak of a step on rank 0 of {run.world_size} (MB)")
 axes.invert_yaxis()
 axes.legend(loc="lower right")

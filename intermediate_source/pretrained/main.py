@@ -147,7 +147,7 @@ def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Paramet
 
 def sharded_skeleton(folder: Path, mesh: DeviceMesh) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder)
-    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+    with register_module_parameter_registration_hook(to_meta):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float64)
     for block in model.model.layers:
         fully_shard(block, mesh=mesh)
@@ -206,8 +206,9 @@ def load_everything(model: nn.Module, folder: Path) -> None:
 
 
 # Runs on every rank
-def export(model: Any, folder: Path) -> None:
-    stored, homes, is_writer = list(stored_tensors(model).items()), {}, dist.get_rank() == 0
+def export(model: nn.Module, folder: Path) -> None:
+    stored, is_writer = list(stored_tensors(model).items()), dist.get_rank() == 0
+    weight_map = {}
     if is_writer:
         model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
         model.config.save_pretrained(folder)
@@ -215,13 +216,13 @@ def export(model: Any, folder: Path) -> None:
         file, tensors = f"model-{i + 1:05}-of-{FILES:05}.safetensors", {}
         for name, tensor in stored[i::FILES]:
             whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            homes[name] = file
+            weight_map[name] = file
             if is_writer:
                 tensors[name] = whole.cpu()
         if is_writer:
             save_file(tensors, folder / file, metadata={"format": "pt"})
     if is_writer:
-        index = json.dumps({"metadata": {}, "weight_map": homes}, indent=2)
+        index = json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2)
         (folder / "model.safetensors.index.json").write_text(index, encoding="utf-8")
 
 

@@ -11,7 +11,6 @@ import os
 import sys
 import tempfile
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -39,7 +38,7 @@ def tiny_llama(folder: str) -> str:
     return folder
 
 
-def to_meta(module: nn.Module, name: str, p: Any) -> Any:
+def to_meta(module: nn.Module, name: str, p: nn.Parameter) -> nn.Parameter:
     return p if p.is_meta else nn.Parameter(p.to("meta"), p.requires_grad)
 
 
@@ -65,14 +64,14 @@ def train(device: torch.device, folder: str) -> None:
     tokens = torch.tensor(tokenizer.encode(text)).unfold(0, 17, 16)  # [samples, 17]
     dataset = TensorDataset(tokens[:, :-1], tokens[:, 1:])  # predict the next token
     assert GLOBAL_BATCH % world_size == 0, "the ranks must divide the global batch"
-    sampler: DistributedSampler = DistributedSampler(dataset, drop_last=True)
+    sampler = DistributedSampler(dataset, drop_last=True)
     loader = DataLoader(dataset, GLOBAL_BATCH // world_size, sampler=sampler, drop_last=True)
     use_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=use_bf16)
 
     config = transformers.AutoConfig.from_pretrained(folder)
     with register_module_parameter_registration_hook(to_meta):  # parameters take no memory
-        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     mesh = init_device_mesh(device.type, (world_size,))
     policy = MixedPrecisionPolicy(

@@ -118,7 +118,7 @@ class Variant:
     clips: bool = False  # so one process must clip too
 
     def model(self, rank: int = 0) -> nn.Module:
-        torch.manual_seed(run.seed + rank * self.own_seeds)
+        torch.manual_seed(run.seed + rank if self.own_seeds else run.seed)
         return nn.Sequential(nn.Embedding(256, 16), self.norm(16), nn.Linear(16, 256)).double()
 
     def batches(self) -> list[Batch]:

@@ -169,19 +169,20 @@ def new_batches(rank: int, world_size: int, slow: bool = False) -> Iterator[Any]
         time.sleep(DELAY_MS / 1000 if slow else 0)
         return default_collate(samples)
 
-    mine = TensorDataset(IMAGES[rank::world_size], LABELS[rank::world_size])
-    return iter(DataLoader(mine, GLOBAL_BATCH // world_size, collate_fn=collate))
+    local_dataset = TensorDataset(IMAGES[rank::world_size], LABELS[rank::world_size])
+    return iter(DataLoader(local_dataset, GLOBAL_BATCH // world_size, collate_fn=collate))
 
 
 def add_traffic(ddp: DistributedDataParallel) -> None:
     extra = torch.zeros(EXTRA_BYTES // 4)
-    link: Any = dist.new_group(backend="gloo", timeout=run.timeout)  # slow on a GPU machine too
+    # NCCL would send these bytes too fast to make a slow link.
+    gloo_group: Any = dist.new_group(backend="gloo", timeout=run.timeout)
 
     def hook(group: Any, bucket: dist.GradBucket) -> Future[Tensor]:
         averaged = allreduce_hook(group, bucket)
         if not bucket.is_last():
             return averaged
-        sent: Any = dist.all_reduce(extra, group=link, async_op=True)
+        sent: Any = dist.all_reduce(extra, group=gloo_group, async_op=True)
         return sent.get_future().then(lambda _: averaged.wait())
 
     ddp.register_comm_hook(None, hook)
@@ -482,17 +483,17 @@ for name in planted:
     print(f"{name}: ranks {report.ranks}. {report.cause.partition(':')[0]}")
     report.hosts.clear()  # so that the page does not show its builder's name
     if name == "straggler":
-        whole = report.as_text().replace(f"{copies}{os.sep}", "")
-print("\n" + whole)
-if run.device_type == "cpu":  # it has never read the trace of a real GPU
+        straggler_report = report.as_text().replace(f"{copies}{os.sep}", "")
+print("\n" + straggler_report)
+if run.device_type == "cpu":  # the expected causes below are those of a CPU's traces
     named = [(report.entry and report.entry.id, report.ranks) for report in reports.values()]
     expected = [
         ("slow-loader", list(EVERY_RANK)),
         ("straggler", [SLOW_RANK]),
         ("slow-loader", [SLOW_RANK]),
+        ("exposed-communication", []),
     ]
-    right = named == [*expected, ("exposed-communication", [])]
-    run.check("everyrank diagnose finds the same causes", right, equals=True)
+    run.check("everyrank diagnose finds the same causes", named == expected, equals=True)
 run.finish()
 
 # %%

@@ -210,8 +210,10 @@ batches = [{"images": data.train_images[i], "labels": data.train_labels[i]} for 
 # ``everyrank.verify`` with ``check=False``, and with the page's flags.
 
 # Runs once
-wait = run.timeout.total_seconds()
-verify = partial(everyrank.verify, nproc=run.world_size, seed=run.seed, timeout=wait, check=False)
+timeout = run.timeout.total_seconds()
+verify = partial(
+    everyrank.verify, nproc=run.world_size, seed=run.seed, timeout=timeout, check=False
+)
 
 # %%
 # Find a fault in the sharding

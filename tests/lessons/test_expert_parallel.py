@@ -84,7 +84,7 @@ def test_a_rank_with_no_token_gets_zero_gradients_and_no_token_is_lost(tmp_path)
 
 @pytest.mark.full
 def test_a_rank_that_cuts_its_graph_when_it_has_no_token_stops_the_run(tmp_path):
-    old = "    labels = torch.arange("
+    old = "    expert_ids = torch.arange("
     new = "    if not len(rows):\n        return torch.empty_like(rows)\n" + old
     with pytest.raises(everyrank.RankFailure, match="Timed out waiting"):
         harness.run("expert_parallel", tmp_path, "--timeout", 5, broken=Break("", old, new, ()))

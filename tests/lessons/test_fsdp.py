@@ -25,7 +25,7 @@ LESSON = Lesson(
             for name, old, new, fails in [
                 (
                     "gradients summed, not averaged",
-                    "padding) / ranks",
+                    "padding) / world_size",
                     "padding)",
                     ("by hand: norms match one process",),
                 ),
@@ -54,8 +54,8 @@ LESSON = Lesson(
                 ),
                 (
                     "the mesh's dimensions swapped",
-                    "(copies, ranks // copies)",
-                    "(ranks // copies, copies)",
+                    "(dp_replicate, world_size // dp_replicate)",
+                    "(world_size // dp_replicate, dp_replicate)",
                     ("FSDP: bytes off the formula",),
                 ),
                 (

@@ -18,7 +18,10 @@ LESSON = Lesson(
             (PEFT, "the merged model gives the logits"),
         ),
         Break(
-            "B is not zero", "like.new_zeros(", "like.new_ones(", ("it starts as the base model",)
+            "B is not zero",
+            "weight.new_zeros(",
+            "weight.new_ones(",
+            ("it starts as the base model",),
         ),
         Break(
             "A is zero too",

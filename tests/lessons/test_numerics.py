@@ -154,7 +154,7 @@ def test_on_ten_seeds_only_the_bad_steps_are_skipped_and_the_spike_does_harm(pag
 def test_fsdp_keeps_small_updates_only_if_the_model_is_float32(page):
     new_model, batches, weights_of = page.new_model, page.batches, page.weights_of
 
-    def part_unchanged(dtype):
+    def fraction_unchanged(dtype):
         dist.init_process_group("gloo")
         model, policy = new_model(dtype), MixedPrecisionPolicy(param_dtype=torch.bfloat16)
         fully_shard(model, mesh=init_device_mesh("cpu", (2,)), mp_policy=policy)
@@ -167,8 +167,8 @@ def test_fsdp_keeps_small_updates_only_if_the_model_is_float32(page):
             optimizer.step()
         return (weights_of(model) == before).double().mean().item()
 
-    assert page.run.launch(part_unchanged, torch.bfloat16)[0] > 0.8
-    assert page.run.launch(part_unchanged, torch.float32)[0] < 0.01
+    assert page.run.launch(fraction_unchanged, torch.bfloat16)[0] > 0.8
+    assert page.run.launch(fraction_unchanged, torch.float32)[0] < 0.01
 
 
 @pytest.mark.full
@@ -212,4 +212,4 @@ def test_gradients_that_are_not_cleared_make_it_skip_for_ever(tmp_path):
 
 @pytest.mark.full
 def test_large_updates_move_nearly_all_bfloat16_weights(tmp_path):
-    assert edited(tmp_path, "lr=1e-5", "lr=1e-3").part_unchanged(torch.bfloat16) < 0.1
+    assert edited(tmp_path, "lr=1e-5", "lr=1e-3").fraction_unchanged(torch.bfloat16) < 0.1

@@ -22,8 +22,8 @@ LESSON = Lesson(
         ),
         Break(
             "one micro-batch",
-            "batch.tensor_split(parts), start=1):\n        wait",
-            "[batch] * parts, start=1):\n        wait",
+            "batch.tensor_split(num_micro_batches), start=1):\n        skip_sync",
+            "[batch] * num_micro_batches, start=1):\n        skip_sync",
             left("micro-batches"),
         ),
         Break(

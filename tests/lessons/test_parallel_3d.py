@@ -30,7 +30,7 @@ LESSON = Lesson(
             (MATCH, CLIP),
             FOUR_RANKS,
         ),
-        Break("copies counted twice", ".sum() / copies", ".sum()", (BY_HAND,), FOUR_RANKS),
+        Break("copies counted twice", ".sum() / replicas", ".sum()", (BY_HAND,), FOUR_RANKS),
         Break(
             "data split by global rank",
             '[mesh["dp"].get_local_rank()]\n        inputs',

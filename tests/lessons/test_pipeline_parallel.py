@@ -41,7 +41,7 @@ LESSON = Lesson(
         Break(
             "too few microbatches",
             "stages[0], MICRO_BATCHES,",
-            "stages[0], RANKS,",
+            "stages[0], WORLD_SIZE,",
             ("idle shares match theory",),
             TWO_RANKS,
         ),
@@ -85,7 +85,7 @@ def test_replay_of_one_microbatch_on_two_ranks(tmp_path):
 def test_activations_live_until_the_weight_gradient(tmp_path):
     page = harness.definitions("pipeline_parallel", tmp_path)
     order = [("forward", 0), ("input", 0), ("forward", 1), ("weights", 0), ("backward", 1)]
-    assert page.most_live([page.Work(kind, 0, microbatch) for kind, microbatch in order]) == 2
+    assert page.peak_live([page.Work(kind, 0, microbatch) for kind, microbatch in order]) == 2
 
 
 @pytest.mark.full

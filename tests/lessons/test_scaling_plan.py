@@ -14,19 +14,19 @@ LESSON = Lesson(
         Break("logits counted once", '"logits": 12 * tokens', '"logits": 2 * tokens', (MEMORY,)),
         Break(
             "as many key heads as query heads",
-            "kv_width = c.kv_heads *",
-            "kv_width = c.heads *",
+            "kv_width = config.kv_heads *",
+            "kv_width = config.heads *",
             ("parameters match the model", "FLOPs match the count"),
         ),
         Break(
             "gradients taken for 16-bit",
-            '2 * 4 * parameters(c), "FSDP": 2 * gathered + 4 *',
-            '2 * 2 * parameters(c), "FSDP": 2 * gathered + 2 *',
+            '2 * 4 * parameters(config), "FSDP": 2 * gathered + 4 *',
+            '2 * 2 * parameters(config), "FSDP": 2 * gathered + 2 *',
             ("DDP: bytes sent match the count", "FSDP: bytes sent match the count"),
         ),
         Break(
             "a dry run of one rank",
-            "rank=0, world_size=ranks)",
+            "rank=0, world_size=world_size)",
             "rank=0, world_size=1)",
             (MEMORY, "a dry run: relative gap to a real run"),
         ),
@@ -62,7 +62,7 @@ def test_the_prose_is_right_about_what_fits_on_80_gb(page):
 
 def test_the_worked_examples_are_the_pages_arithmetic(page):
     llama = page.LLAMA3
-    assert round(page.block_size(llama) / 1e6) == 218
+    assert round(page.block_parameters(llama) / 1e6) == 218
     assert [page.activations(llama, again, True) // 1000 for again in (False, True)] == [176, 8]
     few, many = (page.memory(llama, ranks, 8192, False) for ranks in (8, 64))
     assert round(few["activations"] / 1e9) == 46

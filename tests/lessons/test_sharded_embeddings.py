@@ -18,8 +18,8 @@ LESSON = Lesson(
         Break("gradients summed", " / dist.get_world_size())\n\n    def", ")\n\n    def", (TABLE,)),
         Break(
             "a plain collective cuts the graph",
-            "SendRows.apply(local_rows, asked, wanted)  #",
-            'exchange(local_rows, asked, wanted, "rows")  #',
+            "SendRows.apply(local_rows, ids_received, ids_sent)  #",
+            'exchange(local_rows, ids_received, ids_sent, "rows")  #',
             (TABLE, "the table moved", ACCURACY),
             (),
         ),

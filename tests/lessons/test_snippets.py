@@ -152,7 +152,7 @@ def test_ddp_internals_averages_all_but_a_frozen_parameter(on_two_ranks):
 def test_out_of_memory_accumulates_a_batch_that_does_not_divide(parts):
     accumulate = snippets("out_of_memory")[0].split("\n\n")[0]
     model, batch = new_model(), samples(5)
-    run(accumulate, model=partial(loss_of, model), batch=batch, parts=parts)
+    run(accumulate, model=partial(loss_of, model), batch=batch, num_micro_batches=parts)
     sgd(model).step()
     assert max_difference(weights(model), one_process([batch])) < 1e-12
 
