@@ -5,8 +5,8 @@
 (() => {
   const {
     GPUS, ASSUMPTIONS, sum, total, least, matrices, adapters, stacks, blockShapes, rootShapes,
-    splitWithinExperts, count, parameters, trained, trainedMatrices, fourBitExperts, usesFsdp,
-    share, passes,
+    splitWithinExperts, numel, parameters, trained, trainedMatrices, fourBitExperts, usesFsdp,
+    localBatch, passes,
   } = window.EveryRankPlanner;
 
   // ---- activations.py
@@ -16,7 +16,7 @@
     return [job.precision === "fp32" ? 4 : 2, halved ? 2 : 4];
   }
 
-  function keptByOurs(job, layout) {
+  function savedByOurs(job, layout) {
     const [{ model }, { tp }, [product, weight]] = [job, layout, numberBytes(job, layout)];
     const [q, kv] = [model.heads * model.head_width, model.kv_heads * model.head_width];
     const [norm, inputs] = [(weight * model.width) / tp, product < weight ? 5 : 2];
@@ -28,7 +28,7 @@
     };
   }
 
-  function keptByTransformers(job, layout) {
+  function savedByTransformers(job, layout) {
     const [{ model }, trains, [product, weight]] = [job, !job.lora, numberBytes(job, layout)];
     const [{ width, hidden }, residual] = [model, trains ? weight : product];
     const [q, kv] = [model.heads * model.head_width, model.kv_heads * model.head_width];
@@ -68,8 +68,8 @@
       return job.four_bit && !stays ? ASSUMPTIONS.quantized_bits / 8 : size;
     };
     return [
-      blockShapes(job.model).map((shape) => inBlock(shape) * count([shape], fsdp)),
-      rootShapes(job.model).map((shape) => size * count([shape], fsdp)),
+      blockShapes(job.model).map((shape) => inBlock(shape) * numel([shape], fsdp)),
+      rootShapes(job.model).map((shape) => size * numel([shape], fsdp)),
     ];
   }
 
@@ -80,10 +80,10 @@
   function state(job, layout) {
     const [{ layers }, { tp, fsdp }] = [job.model, layout];
     const [[block, root], [frozenBlock, frozenRoot]] = [trained(job, tp), frozenBytes(job, layout)];
-    const mine = layers * count(block, fsdp) + count(root, fsdp);
-    const saved = 4 * layers * count(trainedMatrices(job, tp), fsdp) * (job.optimizer === "muon");
-    const weights = 4 * mine + layers * frozenBlock + frozenRoot + towerBytes(job, layout);
-    return { weights, gradients: 4 * mine, optimizer: 8 * mine - saved };
+    const localNumel = layers * numel(block, fsdp) + numel(root, fsdp);
+    const saved = 4 * layers * numel(trainedMatrices(job, tp), fsdp) * (job.optimizer === "muon");
+    const weights = 4 * localNumel + layers * frozenBlock + frozenRoot + towerBytes(job, layout);
+    return { weights, gradients: 4 * localNumel, optimizer: 8 * localNumel - saved };
   }
 
   function lossBytes(job, layout, tokens) {
@@ -103,15 +103,15 @@
     const { model } = job;
     const [{ layers }, { tp, fsdp, activation_checkpointing: recompute }] = [model, layout];
     const [[product, weight], sharded] = [numberBytes(job, layout), usesFsdp(job, layout)];
-    const tokens = Math.min(layout.micro_batch, share(job, layout)) * job.context;
-    const token = (job.trainer === "finetune" ? keptByTransformers : keptByOurs)(job, layout);
+    const tokens = Math.min(layout.micro_batch, localBatch(job, layout)) * job.context;
+    const token = (job.trainer === "finetune" ? savedByTransformers : savedByOurs)(job, layout);
     const [full, checkpointed] = [tokens * token.block, tokens * token.input];
-    const each = recompute ? checkpointed : full;
+    const perBlock = recompute ? checkpointed : full;
 
-    const [block, root] = trained(job, tp).map((part) => fsdp * count(part, fsdp));
+    const [block, root] = trained(job, tp).map((part) => fsdp * numel(part, fsdp));
     const head = job.lora ? 0 : (model.vocabulary * model.width) / tp;
     const mlp = job.lora ? 0 : (Math.max(1, model.experts) * model.hidden * model.width) / tp;
-    const casts = product * (product < weight) * count(trainedMatrices(job, tp));
+    const casts = product * (product < weight) * numel(trainedMatrices(job, tp));
     const keptCasts = recompute ? 0 : casts;
     const gathered = sharded ? weight : 0;
     const [frozenBlock, frozenRoot] = frozenBytes(job, layout).map((size) => fsdp * size * sharded);
@@ -121,31 +121,32 @@
     const together = fourBitExperts(job) ? Math.max(1, 2 * model.experts) : 1;
     const unpacked = job.four_bit ? product * model.hidden * model.width * together : 0;
     const split = stacks(model).filter((shape) => splitWithinExperts(shape, fsdp));
-    const reordered = (wholeBlock * count(split)) / count(blockShapes(model));
+    const reordered = (wholeBlock * numel(split)) / numel(blockShapes(model));
 
     const held = job.offload ? { weights: 0, gradients: 0, optimizer: 0 } : state(job, layout);
-    const earlier = passes(job, layout) > 1 ? held.gradients : 0;
-    const alone = job.trainer === "finetune" && layout.dp === 1 && !sharded;
+    const accumulated = passes(job, layout) > 1 ? held.gradients : 0;
+    const unwrapped = job.trainer === "finetune" && layout.dp === 1 && !sharded;
     const at = (done, activations, logits, buffers) => {
       let added = ((4 * block) / fsdp) * done;
-      if (alone) added = earlier ? 0 : 4 * block * done;
+      if (unwrapped) added = accumulated ? 0 : 4 * block * done;
       else if (!sharded) added = held.gradients;
-      return { ...held, gradients: earlier + added, activations, logits, buffers };
+      return { ...held, gradients: accumulated + added, activations, logits, buffers };
     };
 
-    const waits = sharded || model.tied || (alone && !earlier);
-    const [ofHead, ofBlock] = [weight * head * waits, gathered * count(trained(job, tp)[0])];
-    const forward = layers * each + tokens * token.norm;
+    const headGradientStays = sharded || model.tied || (unwrapped && !accumulated);
+    const ofHead = weight * head * headGradientStays;
+    const ofBlock = gathered * numel(trained(job, tp)[0]);
+    const forward = layers * perBlock + tokens * token.norm;
     const lastGather = wholeRoot + wholeBlock + 2 * nextBlock + reordered + (layers - 1) * casts;
     const loss = lossBytes(job, layout, tokens);
     const moments = [
       at(0, checkpointed, 0, (wholeRoot + wholeBlock) * (fsdp > 1 ? 2 : 1) + reordered),
-      at(0, (layers - 1) * each + checkpointed, 0, lastGather),
+      at(0, (layers - 1) * perBlock + checkpointed, 0, lastGather),
       at(0, forward + tokens * token.loss, loss, wholeRoot + layers * casts + nextBlock),
     ];
     for (const done of [0, Math.min(1, layers - 1), Math.max(0, layers - 2), layers - 1]) {
       const ahead = layers - 1 - done;
-      const before = ahead * each + checkpointed * (recompute ? 2 : 1);
+      const before = ahead * perBlock + checkpointed * (recompute ? 2 : 1);
       let buffers = wholeRoot + ofHead + wholeBlock + ahead * keptCasts + casts + unpacked;
       buffers += (ahead ? nextBlock : 0) + (done ? reduced : 0);
       moments.push(at(done, before + full + tokens * token.backward, 0, buffers + weight * mlp));
@@ -154,7 +155,7 @@
     const embedding = weight * head * (tp > 1 ? tp + 1 : 1 + model.tied);
     moments.push(at(layers, checkpointed, 0, wholeRoot + ofHead + reduced + embedding));
     if (sharded) moments.push(at(layers, 0, 0, 4 * root + Math.max(gathered, 4 / fsdp) * root));
-    else if (!alone) {
+    else if (!unwrapped) {
       const gradients = 2 * held.gradients;
       moments.push({ ...held, gradients, activations: 0, logits: 0, buffers: 0 });
     }
@@ -172,11 +173,11 @@
   function hostBytes(job, layout) {
     if (job.trainer !== "finetune") return 0;
     const { model } = job;
-    const loading = loadingBytes(count(blockShapes(model)), model.vocabulary * model.width);
+    const loading = loadingBytes(numel(blockShapes(model)), model.vocabulary * model.width);
     if (!job.offload) return loading;
     const rounded = (sizes) => sum(sizes.map((size) => 2 ** Math.ceil(Math.log2(size))));
     const pinned = ([block, root]) => model.layers * rounded(block) + rounded(root);
-    const moving = trained(job).map((part) => part.map((shape) => 4 * count([shape], layout.fsdp)));
+    const moving = trained(job).map((part) => part.map((shape) => 4 * numel([shape], layout.fsdp)));
     const frozen = pinned(frozenTensors(job, layout)) + towerBytes(job, layout);
     return loading + 2 * pinned(moving) + frozen + state(job, layout).optimizer;
   }
@@ -186,34 +187,34 @@
   function traffic(job, layout) {
     const [{ model }, { dp, fsdp, tp }] = [job, layout];
     const [product, weight] = numberBytes(job, layout);
-    const [block, root] = trained(job, tp).map((part) => count(part, fsdp));
+    const [block, root] = trained(job, tp).map((part) => numel(part, fsdp));
     const [blocks, [frozenBlock, frozenRoot]] = [model.layers * block, frozenBytes(job, layout)];
     const rounds = usesFsdp(job, layout) ? passes(job, layout) : 1;
-    const copies = ((rounds * 2 * (dp - 1)) / dp) * 4 * (blocks + root);
+    const dpBytes = ((rounds * 2 * (dp - 1)) / dp) * 4 * (blocks + root);
     const gathered = weight * (2 * blocks + root) + 2 * model.layers * frozenBlock + frozenRoot;
-    let shards = rounds * (fsdp - 1) * (gathered + 4 * (blocks + root));
+    let fsdpBytes = rounds * (fsdp - 1) * (gathered + 4 * (blocks + root));
     const again = (2 * weight + product) * layout.activation_checkpointing;
     const sent = 4 * weight + 4 * product + again;
     const token = (model.layers * sent + 4 * weight) * model.width + 2 * 3 * 4;
-    let splits = ((tp - 1) / tp) * token * share(job, layout) * job.context;
+    let tpBytes = ((tp - 1) / tp) * token * localBatch(job, layout) * job.context;
     if (job.optimizer === "muon") {
-      shards += (fsdp - 1) * 4 * model.layers * count(trainedMatrices(job, tp), fsdp);
-      splits += (tp - 1) * 4 * model.layers * count(matrices(model, tp));
+      fsdpBytes += (fsdp - 1) * 4 * model.layers * numel(trainedMatrices(job, tp), fsdp);
+      tpBytes += (tp - 1) * 4 * model.layers * numel(matrices(model, tp));
     }
-    return { dp: copies, fsdp: shards, tp: splits };
+    return { dp: dpBytes, fsdp: fsdpBytes, tp: tpBytes };
   }
 
   function computeSeconds(job, layout, cluster) {
     const [{ model }, gpu, efficiency] = [job, GPUS[cluster.gpu], ASSUMPTIONS.compute_efficiency];
     const attention = 4 * model.heads * model.head_width * job.context;
-    const weights = count(matrices(model)) + model.active_experts * 3 * model.hidden * model.width;
-    const moving = job.lora ? count(trainedMatrices(job)) : weights;
+    const weights = numel(matrices(model)) + model.active_experts * 3 * model.hidden * model.width;
+    const moving = job.lora ? numel(trainedMatrices(job)) : weights;
     const forward = 2 * (weights + (job.lora ? moving : 0)) + attention;
     const block = (layout.activation_checkpointing ? 3 : 2) * forward + 2 * moving + attention;
     const flops = model.layers * block + (job.lora ? 4 : 6) * model.vocabulary * model.width;
     const slow = gpu.tflops_fp32 * 1e12 * efficiency;
     const speed = job.precision === "fp32" ? slow : gpu.tflops * 1e12 * efficiency;
-    const time = (((share(job, layout) * job.context) / layout.tp) * flops) / speed;
+    const time = (((localBatch(job, layout) * job.context) / layout.tp) * flops) / speed;
     if (job.optimizer !== "muon") return time;
     const sides = trainedMatrices(job).map((shape) => [Math.min(...shape), Math.max(...shape)]);
     return time + (model.layers * sum(sides.map(([m, n]) => 5 * m * m * (4 * n + 2 * m)))) / slow;
@@ -234,15 +235,15 @@
     const compute = computeSeconds(job, layout, cluster);
     const [rounds, sharded] = [passes(job, layout), usesFsdp(job, layout)];
     const units = rounds * (model.layers + 1);
-    const splits = sending(sent.tp, 8 * units, tp, 1, cluster);
-    let shards = sending(sent.fsdp, 3 * units, fsdp, tp, cluster);
-    shards += sending(sent.dp, sharded ? units : model.layers, dp, fsdp * tp, cluster);
+    const tpTime = sending(sent.tp, 8 * units, tp, 1, cluster);
+    let dpTime = sending(sent.fsdp, 3 * units, fsdp, tp, cluster);
+    dpTime += sending(sent.dp, sharded ? units : model.layers, dp, fsdp * tp, cluster);
     const cover = sharded ? compute : (compute * 2) / 3 / rounds;
-    const exposed = sharded ? count(rootShapes(model)) : model.vocabulary * model.width;
-    const hidden = Math.min(cover, shards * (1 - exposed / parameters(model)));
+    const exposed = sharded ? numel(rootShapes(model)) : model.vocabulary * model.width;
+    const hidden = Math.min(cover, dpTime * (1 - exposed / parameters(model)));
     const [held, speed] = [state(job, layout), ASSUMPTIONS.host_link * 1e9];
     const offloading = (job.offload * rounds * (2 * held.weights + held.gradients)) / speed;
-    return { compute, waiting: splits + shards - hidden + offloading };
+    return { compute, waiting: tpTime + dpTime - hidden + offloading };
   }
 
   Object.assign(window.EveryRankPlanner, {

@@ -75,18 +75,18 @@
     return experts % shards !== 0 && (rows % shards === 0 || columns % shards === 0);
   }
 
-  const count = (shapes, shards = 1) => sum(shapes.map((shape) =>
+  const numel = (shapes, shards = 1) => sum(shapes.map((shape) =>
     splitWithinExperts(shape, shards)
       ? product(shape) / shards : Math.ceil(shape[0] / shards) * product(shape.slice(1))));
-  const parameters = (model) => model.layers * count(blockShapes(model)) + count(rootShapes(model));
+  const parameters = (model) => model.layers * numel(blockShapes(model)) + numel(rootShapes(model));
   const trained = ({ model, lora }, tp = 1) =>
     lora ? [adapters(model, lora), []] : [blockShapes(model, tp), rootShapes(model, tp)];
   const trainedMatrices = ({ model, lora }, tp = 1) =>
     lora ? adapters(model, lora) : matrices(model, tp);
   const fourBitExperts = (job) => job.four_bit && job.model.quantized === "4-bit";
   const usesFsdp = (job, layout) => layout.fsdp * layout.tp > 1 || job.offload;
-  const share = (job, layout) => Math.ceil(job.batch / (layout.dp * layout.fsdp));
-  const passes = (job, layout) => Math.ceil(share(job, layout) / layout.micro_batch);
+  const localBatch = (job, layout) => Math.ceil(job.batch / (layout.dp * layout.fsdp));
+  const passes = (job, layout) => Math.ceil(localBatch(job, layout) / layout.micro_batch);
   const usableBytes = (cluster) => cluster.memory * 1e9 * ASSUMPTIONS.usable_memory;
   const hostGigabytes = (cluster) =>
     cluster.host_memory ?? ASSUMPTIONS.host_memory * cluster.memory * cluster.gpus_per_node;
@@ -249,8 +249,8 @@
   window.EveryRankPlanner = {
     GPUS, PRESETS, MODELS, ASSUMPTIONS, LIMITS, FINETUNE, SIZES, SETTINGS, BadInput, Uncovered,
     sum, total, pick, least, divisors, whole,
-    matrices, adapters, stacks, blockShapes, rootShapes, splitWithinExperts, count, parameters,
-    trained, trainedMatrices, fourBitExperts, usesFsdp, share, passes,
+    matrices, adapters, stacks, blockShapes, rootShapes, splitWithinExperts, numel, parameters,
+    trained, trainedMatrices, fourBitExperts, usesFsdp, localBatch, passes,
     usableBytes, hostGigabytes, usableHostBytes, clusterAsJson, preset, newCluster, parse,
     fromConfig,
   };

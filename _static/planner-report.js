@@ -5,10 +5,10 @@
 (() => {
   const {
     GPUS, PRESETS, MODELS, ASSUMPTIONS, FINETUNE, SETTINGS, BadInput, Uncovered, sum, total,
-    pick, whole, count, parameters, trained, fourBitExperts, passes, usableBytes, usableHostBytes,
+    pick, whole, numel, parameters, trained, fourBitExperts, passes, usableBytes, usableHostBytes,
     clusterAsJson, preset, newCluster, parse, fromConfig, state, memory, loadingBytes, traffic,
-    seconds, lacking, obstacles, command, settle, hostBytesPerNode, layouts, leastHostBytes,
-    closest, roundedBatch, remedies,
+    seconds, beyondOurLlama, unsupportedFeatures, command, resolvePrecision, hostBytesPerNode,
+    layouts, leastHostBytes, closest, roundedBatch, remedies,
   } = window.EveryRankPlanner;
   const TUNING = ["lora", "offload", "four_bit"];
 
@@ -121,16 +121,17 @@
   }
 
   function row(job, layout, cluster) {
-    const settled = settle(job, cluster);
-    const time = seconds(settled, layout, cluster);
+    const resolved = resolvePrecision(job, cluster);
+    const time = seconds(resolved, layout, cluster);
     const withTotal = (parts) => ({ ...parts, total: total(parts) });
     return {
       ...layout,
       passes: passes(job, layout),
-      memory_bytes: withTotal(memory(settled, layout)),
-      offloaded_bytes_per_node: job.offload * total(state(settled, layout)) * cluster.gpus_per_node,
+      memory_bytes: withTotal(memory(resolved, layout)),
+      offloaded_bytes_per_node:
+        job.offload * total(state(resolved, layout)) * cluster.gpus_per_node,
       host_bytes_per_node: hostBytesPerNode(job, layout, cluster),
-      sent_bytes: withTotal(traffic(settled, layout)),
+      sent_bytes: withTotal(traffic(resolved, layout)),
       estimated_seconds: withTotal(time),
       estimated_tokens_per_second: (job.batch * job.context) / total(time),
       command: command(job, layout, cluster),
@@ -144,24 +145,24 @@
     if (job.trainer !== "finetune" && (job.lora || job.offload || job.model.experts)) {
       throw new BadInput("language_model has no LoRA, offloading or experts. Plan for finetune.");
     }
-    const [settled, fitting] = [settle(job, cluster), layouts(job, cluster)];
+    const [resolved, fitting] = [resolvePrecision(job, cluster), layouts(job, cluster)];
     const hostBytesNeeded = fitting.length ? null : leastHostBytes(job, cluster);
     const nearest = fitting.length || hostBytesNeeded ? null : closest(job, cluster);
     const [all, [block, root]] = [parameters(job.model), trained(job)];
-    const moving = job.model.layers * count(block) + count(root);
-    const frozenBytes = state(settled, { fsdp: 1, tp: 1 }).weights - 4 * moving;
+    const moving = job.model.layers * numel(block) + numel(root);
+    const frozenBytes = state(resolved, { fsdp: 1, tp: 1 }).weights - 4 * moving;
     return {
       format: 1,
       model: job.model,
       parameters: all,
       trained_parameters: moving,
-      job: pick(settled, SETTINGS),
+      job: pick(resolved, SETTINGS),
       trainer: job.trainer,
       finetuning: pick(job, [...TUNING, "weights"]),
       cluster: clusterAsJson(cluster),
       notes: notesOn(job, asked.context),
-      zero_state_bytes: zeroStages(moving, frozenBytes, cluster.gpus, settled),
-      trainer_lacks: obstacles(job),
+      zero_state_bytes: zeroStages(moving, frozenBytes, cluster.gpus, resolved),
+      trainer_lacks: unsupportedFeatures(job),
       layouts: fitting.map((layout) => row(job, layout, cluster)),
       closest: nearest && { ...row(job, nearest, cluster), command: null },
       host_bytes_needed: hostBytesNeeded,
@@ -188,7 +189,7 @@
       };
     }
     const job = PRESETS[name] ? preset(name) : fromConfig(parse(config ?? ""));
-    return finetune || lacking(job.model).length ? { ...job, trainer: "finetune" } : job;
+    return finetune || beyondOurLlama(job.model).length ? { ...job, trainer: "finetune" } : job;
   }
 
   function forJob(found, given, cluster) {
@@ -209,7 +210,7 @@
   function forCount(counts, notes, given, cluster) {
     const { precision = "auto", optimizer = "adamw", offload = false } = given;
     const tuning = { lora: loraOf(given), offload, four_bit: given.four_bit ?? false };
-    const job = settle({ precision, optimizer, ...tuning }, cluster);
+    const job = resolvePrecision({ precision, optimizer, ...tuning }, cluster);
     check(cluster, job);
     const fourBit = job.four_bit ? [FOUR_BIT, LINEAR_ONLY] : [];
     return stateReport(counts, [...notes, ...fourBit], job, cluster);

@@ -5,12 +5,12 @@
 (() => {
   const {
     GPUS, PRESETS, ASSUMPTIONS, LIMITS, FINETUNE, SIZES, SETTINGS, total, pick, least, divisors,
-    share, usableBytes, hostGigabytes, usableHostBytes, memory, hostBytes, seconds,
+    localBatch, usableBytes, hostGigabytes, usableHostBytes, memory, hostBytes, seconds,
   } = window.EveryRankPlanner;
 
   // ---- commands.py
 
-  function lacking(model) {
+  function beyondOurLlama(model) {
     const features = {
       experts: model.experts,
       "tied embeddings": model.tied,
@@ -23,8 +23,8 @@
     return Object.keys(features).filter((name) => features[name]);
   }
 
-  function obstacles(job) {
-    if (job.trainer !== "finetune") return lacking(job.model);
+  function unsupportedFeatures(job) {
+    if (job.trainer !== "finetune") return beyondOurLlama(job.model);
     const features = {
       "a 4-bit base": job.four_bit,
       "quantised files": job.model.quantized && !job.four_bit,
@@ -55,7 +55,7 @@
 
   /** On the page it holds only numbers and names from the tables, so nothing needs quotes. */
   function command(job, layout, cluster) {
-    if (obstacles(job).length) return null;
+    if (unsupportedFeatures(job).length) return null;
     const nodes = cluster.gpus / cluster.gpus_per_node;
     const launcher = nodes === 1
       ? `everyrank run ${job.trainer} --nproc ${cluster.gpus}`
@@ -83,14 +83,14 @@
     })));
   }
 
-  function settle(job, cluster) {
+  function resolvePrecision(job, cluster) {
     if (job.precision !== "auto") return job;
     return { ...job, precision: GPUS[cluster.gpu].bf16 ? "bf16" : "fp16" };
   }
 
   function fewestPasses(job, mesh, room) {
     const fits = (microBatch) => total(memory(job, { ...mesh, micro_batch: microBatch })) <= room;
-    const all = share(job, mesh);
+    const all = localBatch(job, mesh);
     let [most, tooMany] = fits(all) ? [all, all + 1] : [0, all];
     while (tooMany - most > 1) {
       const middle = Math.floor((most + tooMany) / 2);
@@ -100,7 +100,7 @@
   }
 
   const hostBytesPerNode = (job, layout, cluster) =>
-    hostBytes(settle(job, cluster), layout) * cluster.gpus_per_node;
+    hostBytes(resolvePrecision(job, cluster), layout) * cluster.gpus_per_node;
   const layouts = (job, cluster) => fittingTheGpus(job, cluster)
     .filter((layout) => hostBytesPerNode(job, layout, cluster) <= usableHostBytes(cluster));
 
@@ -110,7 +110,7 @@
   }
 
   function fittingTheGpus(asked, cluster) {
-    const job = settle(asked, cluster);
+    const job = resolvePrecision(asked, cluster);
     const duration = (layout) => total(seconds(job, layout, cluster));
     return meshes(job, cluster)
       .map((mesh) => [mesh, { ...mesh, activation_checkpointing: true }])
@@ -121,9 +121,9 @@
   }
 
   function closest(asked, cluster) {
-    const job = settle(asked, cluster);
+    const job = resolvePrecision(asked, cluster);
     const lean = meshes(job, cluster).map((mesh) => ({ ...mesh, activation_checkpointing: true }));
-    lean.push(...lean.map((mesh) => ({ ...mesh, micro_batch: share(job, mesh) })));
+    lean.push(...lean.map((mesh) => ({ ...mesh, micro_batch: localBatch(job, mesh) })));
     return lean.length ? least(lean, (layout) => total(memory(job, layout))) : null;
   }
 
@@ -198,7 +198,7 @@
   }
 
   Object.assign(window.EveryRankPlanner, {
-    lacking, obstacles, command, settle, hostBytesPerNode, layouts, leastHostBytes, closest,
-    roundedBatch, remedies,
+    beyondOurLlama, unsupportedFeatures, command, resolvePrecision, hostBytesPerNode, layouts,
+    leastHostBytes, closest, roundedBatch, remedies,
   });
 })();

@@ -276,7 +276,7 @@ def test_the_others_speak_for_themselves_when_rank_0_falls_silent(meet):
 
 
 def test_world_sizes_that_differ():
-    (finding,) = rendezvous.judge_roll([[0, 3, "a"], [1, 3, "a"], [2, 4, "b"]], JOB)
+    (finding,) = rendezvous.judge_arrivals([[0, 3, "a"], [1, 3, "a"], [2, 4, "b"]], JOB)
     assert finding.message == "WORLD_SIZE is 3 on rank 0, but 4 on rank 2"
 
 

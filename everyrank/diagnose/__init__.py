@@ -67,9 +67,9 @@ def examine(*paths: str | Path) -> Diagnosis:
                 refusals.append(error)
         return contents
 
-    texts, recorded = read(logs.read, "log"), read(dumps.read, "dump")
+    job_logs, flight_dumps = read(logs.read, "log"), read(dumps.read, "dump")
     profiles = read(traces.read, "trace")
-    diagnosis = _of_a_failure(texts, recorded)
+    diagnosis = _of_a_failure(job_logs, flight_dumps)
     if not diagnosis.entry and profiles:
         notes, diagnosis = diagnosis.notes, slowness.compare(profiles)
         diagnosis.notes += notes
@@ -79,24 +79,24 @@ def examine(*paths: str | Path) -> Diagnosis:
     return diagnosis
 
 
-def _of_a_failure(texts: Sequence[logs.Log], recorded: Sequence[dumps.Dump]) -> Diagnosis:
-    noticed = failures.noticed(texts)
-    found = failures.first_cause(texts)
-    # This one says that the ranks disagreed. Comparing their calls may say which one did.
+def _of_a_failure(job_logs: Sequence[logs.Log], flight_dumps: Sequence[dumps.Dump]) -> Diagnosis:
+    noticed = failures.noticed(job_logs)
+    found = failures.first_cause(job_logs)
+    # A mismatch says only that the ranks disagreed. Their calls may say which rank differs.
     if not found or (found.entry and found.entry.id == "mismatch"):
-        compared = collectives.compare(recorded, noticed) if recorded else Diagnosis()
-        opinions = (waits.roll_call(texts), compared, waits.culprit(texts))
+        compared = collectives.compare(flight_dumps, noticed) if flight_dumps else Diagnosis()
+        opinions = (waits.roll_call(job_logs), compared, waits.culprit(job_logs))
         answers = [answer for answer in opinions if answer and answer.entry]
         answers = [answer for answer in answers if not found or answer.entry is found.entry]
         answers.sort(key=lambda answer: not answer.ranks)
-        found = next(iter(answers), found) or failures.first_symptom(texts) or Diagnosis()
+        found = next(iter(answers), found) or failures.first_symptom(job_logs) or Diagnosis()
         if found is not compared and not found.ranks:
             found.notes += compared.notes
     found.noticed = sorted((noticed | set(found.noticed)) - set(found.ranks))
-    found.hosts = sorted(failures.hosts_of(texts, found.ranks) or set(found.hosts))
+    found.hosts = sorted(failures.hosts_of(job_logs, found.ranks) or set(found.hosts))
     if found.entry and found.entry.role >= Role.VAGUE:
         found.hosts = []  # they would be those of the ranks that noticed
-    found.notes += failures.other_errors(texts, found)
-    if any(log.was_restarted for log in texts):
+    found.notes += failures.other_errors(job_logs, found)
+    if any(log.was_restarted for log in job_logs):
         found.notes.append("The log has several starts of the job, and only the last was read.")
     return found

@@ -11,7 +11,7 @@ from everyrank.diagnose.waits import odd_ones_out
 from everyrank.errors import BadInput
 
 #: Ranks that called one collective further apart than this, in seconds, were not in one job.
-_ONE_RUN = 3600
+_MAX_SKEW_SECONDS = 3600
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,13 @@ def _members(group: Group, dumps: Mapping[int, Dump]) -> dict[int, dict[int, Cal
 
 def _first_difference(group: Group, dumps: Mapping[int, Dump]) -> _Difference | None:
     ranks = _members(group, dumps)
-    start = max(min(mine, default=0) for mine in ranks.values())
-    for number in sorted({n for mine in ranks.values() for n in mine if n >= start}):
-        calls = {rank: mine[number] for rank, mine in ranks.items() if number in mine}
+    start = max(min(made, default=0) for made in ranks.values())
+    for number in sorted({n for made in ranks.values() for n in made if n >= start}):
+        calls = {rank: made[number] for rank, made in ranks.items() if number in made}
         times = [call.seconds for call in calls.values()]
-        if number == start and max(times) - min(times) > _ONE_RUN:
+        if number == start and max(times) - min(times) > _MAX_SKEW_SECONDS:
             raise BadInput("these dumps are from several runs. Give those of one.")
-        absent = [rank for rank, mine in ranks.items() if max(mine, default=0) < number]
+        absent = [rank for rank, made in ranks.items() if max(made, default=0) < number]
         if len({(call.name, call.payload) for call in calls.values()}) > 1:
             return _Difference(group, number, calls, [])
         if absent:
@@ -70,7 +70,7 @@ def _is_waiting(dump: Dump, dumps: Mapping[int, Dump]) -> bool:
     )
 
 
-def _only_heard_late(dump: Dump, dumps: Mapping[int, Dump]) -> bool:
+def _has_only_stale_entries(dump: Dump, dumps: Mapping[int, Dump]) -> bool:
     """All that it waits for has ended on another rank, as at the end of a healthy job on gloo.
 
     That is no sign of a hang. Nor does it clear the rank: on gloo a timeout is an end too.
@@ -91,11 +91,11 @@ def _only_heard_late(dump: Dump, dumps: Mapping[int, Dump]) -> bool:
 def _evidence(at: _Difference, first: Sequence[int], dumps: Mapping[int, Dump]) -> list[Evidence]:
     def lines() -> Iterator[tuple[int, str]]:
         for rank in (*first, *sorted(set(at.calls) - set(first))):
-            mine = dumps[rank].calls.get(at.group, {})
+            made = dumps[rank].calls.get(at.group, {})
             if rank in at.calls:
                 yield rank, f"number {at.number} is {at.calls[rank]}"
-            elif mine:
-                yield rank, f"its last is number {max(mine)}, {mine[max(mine)]}"
+            elif made:
+                yield rank, f"its last is number {max(made)}, {made[max(made)]}"
             else:
                 yield rank, "it has called none in this group"
 
@@ -112,13 +112,13 @@ def _no_culprit(dumps: Mapping[int, Dump], groups: Sequence[Group]) -> Diagnosis
         )
     for rank, dump in sorted(dumps.items()):
         pending = (
-            (g, n, c) for g, mine in dump.calls.items() for n, c in mine.items() if c.pending
+            (g, n, c) for g, made in dump.calls.items() for n, c in made.items() if c.pending
         )
         if waiting := next(pending, None):
             group, number, call = waiting
             text = f"rank {rank}: number {number} of {group.name} has not ended: {call}"
             found.evidence.append(Evidence(str(dump.path), None, text))
-    if any(_is_waiting(d, dumps) and not _only_heard_late(d, dumps) for d in dumps.values()):
+    if any(_is_waiting(d, dumps) and not _has_only_stale_entries(d, dumps) for d in dumps.values()):
         found.entry = index.entries()["unfinished"]
     elif not groups:
         found.notes.append(

@@ -1,7 +1,8 @@
 """The first cause of a failure, from a job's logs.
 
 The kinds of evidence are tried from the strongest down. A rank is named only for an error or a
-death of its own, and never because it was silent or because torchrun saw it exit first.
+death of its own, and never because it was silent or because torchrun saw it exit first. A witness
+is a rank that failed only because it waited for another.
 """
 
 import math
@@ -61,7 +62,7 @@ def _is_near(event: Event, ends: Iterable[int]) -> bool:
     return any(0 <= end - _line(event) <= _NEAR for end in ends)
 
 
-def _from(found: Sequence[Event], ranks: Iterable[int | None] = ()) -> Diagnosis:
+def _diagnosis(found: Sequence[Event], ranks: Iterable[int | None] = ()) -> Diagnosis:
     first = found[0]
     entry, detail = first.entry, ""
     if entry.id == "exception":
@@ -90,18 +91,18 @@ def _by_our_launcher(logs: Sequence[Log]) -> Diagnosis | None:
     if not verdicts:
         return None
     alike = _alike(verdicts[0], verdicts)
-    sure = alike[0].entry.role is not Role.JOB or not alike[0].exception
-    return _from(alike, (event.rank for event in alike if sure))
+    names_a_rank = alike[0].entry.role is not Role.JOB or not alike[0].exception
+    return _diagnosis(alike, (event.rank for event in alike if names_a_rank))
 
 
 def _deaths(logs: Sequence[Log]) -> list[tuple[Exit, index.Entry]]:
     """The ranks that a signal ended, but for those that torchrun killed as it cleaned up."""
-    found, innocent = [], noticed(logs)
+    found, witnesses = [], noticed(logs)
     for log in logs:
         for exit in log.exits:
             entry = index.look_up(f"exitcode: {exit.code}")
             alone = exit.is_first or (log.stopped and exit.pid not in log.stopped)
-            if entry and entry.role is Role.DEATH and alone and exit.rank not in innocent:
+            if entry and entry.role is Role.DEATH and alone and exit.rank not in witnesses:
                 found.append((exit, entry))
     return found
 
@@ -117,7 +118,7 @@ def _by_the_scheduler(logs: Sequence[Log]) -> Diagnosis | None:
                 failed += filter(_is_timeout, earlier)
                 failed += (e for e in earlier if e.entry.role is Role.DEATH)
             if not failed:
-                found = _from([e for e in log.events if e.entry is stop.entry])
+                found = _diagnosis([e for e in log.events if e.entry is stop.entry])
                 killed = [exit for exit, _ in _deaths(logs) if is_memory and exit.code == -9]
                 found.ranks = sorted({exit.rank for exit in killed})
                 found.evidence += [item for exit in killed for item in exit.evidence]
@@ -126,8 +127,8 @@ def _by_the_scheduler(logs: Sequence[Log]) -> Diagnosis | None:
 
 
 def _by_a_fatal_error(logs: Sequence[Log]) -> Diagnosis | None:
-    innocent = noticed(logs)
-    errors = [e for e in events(logs, Role.OWN, Role.JOB) if e.fatal and e.rank not in innocent]
+    witnesses = noticed(logs)
+    errors = [e for e in events(logs, Role.OWN, Role.JOB) if e.fatal and e.rank not in witnesses]
     errors = [e for e in errors if e.rank is not None or e.entry.id != "exception"]
     first_out = {exit.rank for log in logs for exit in log.exits if exit.is_first}
     # A program may raise something of its own when torchrun tells it to stop.
@@ -155,33 +156,33 @@ def _by_a_fatal_error(logs: Sequence[Log]) -> Diagnosis | None:
     if not errors:
         return None
     # Tracebacks have no times, so only torchrun can say which of two files came first.
-    heads = {event.where.file: event for event in reversed(errors)}.values()
-    first = min(reversed(heads), key=lambda event: event.rank not in first_out)
+    first_of_each_file = {event.where.file: event for event in reversed(errors)}.values()
+    first = min(reversed(first_of_each_file), key=lambda event: event.rank not in first_out)
     alike = _alike(first, errors)
-    return _from(alike, (event.rank for event in alike if event.entry.role is Role.OWN))
+    return _diagnosis(alike, (event.rank for event in alike if event.entry.role is Role.OWN))
 
 
 def _by_a_crash_report(logs: Sequence[Log]) -> Diagnosis | None:
     """Without torchrun's summary, there may still be Python's or the shell's word of a signal."""
-    innocent = noticed(logs)
+    witnesses = noticed(logs)
     crashes = [(log, e) for log in logs if not log.exits for e in events([log], Role.DEATH)]
-    crashes = [(log, event) for log, event in crashes if event.rank not in innocent]
+    crashes = [(log, event) for log, event in crashes if event.rank not in witnesses]
     if not crashes:
         return None
     log, first = crashes[0]
     alike = _alike(first, (event for _, event in crashes))
     # A rank also reports the crash of a process that it started.
-    found = _from(alike, (event.rank for event in alike if "Fatal Python error" in event.text))
+    found = _diagnosis(alike, (event.rank for event in alike if "Fatal Python error" in event.text))
     found.evidence += innermost(log.stacks.get(first.rank, []))
     return found
 
 
 def _by_a_last_error(logs: Sequence[Log]) -> Diagnosis | None:
     """An error that torch did not mark as uncaught, as before ``init_process_group``."""
-    innocent, after = noticed(logs), (Role.VAGUE, Role.WAITED, Role.ENDING)
+    witnesses, after = noticed(logs), (Role.VAGUE, Role.WAITED, Role.ENDING)
     exits = [exit for log in logs for exit in log.exits]
-    unexplained = {e.rank: e for e in exits if e.code > 0 and e.rank not in innocent}
-    unsigned = [event for event in events(logs, Role.WAITED) if event.rank is None]
+    unexplained = {e.rank: e for e in exits if e.code > 0 and e.rank not in witnesses}
+    unranked_waits = [event for event in events(logs, Role.WAITED) if event.rank is None]
     candidates = []
     for log in logs:
         ends = [_line(event) for event in events([log], *after)]
@@ -190,24 +191,24 @@ def _by_a_last_error(logs: Sequence[Log]) -> Diagnosis | None:
             is_last = log.last_line - _line(event) <= tail
             is_near = _is_near(event, ends)
             # If every rank that failed was only waiting, the job outlived this error.
-            outlived = innocent and not unexplained and not event.fatal
+            outlived = witnesses and not unexplained and not event.fatal
             if event.entry.role is Role.JOB:
                 counts = is_last or is_near or (not ends and event.entry.source != "torch")
             else:
                 counts = is_last or (is_near and not outlived)
             # _by_a_fatal_error has judged those that end a known rank.
             is_judged = event.fatal and event.rank is not None
-            if counts and event.rank not in innocent and not is_judged:
+            if counts and event.rank not in witnesses and not is_judged:
                 candidates.append((event, is_last))
     if not candidates:
         return None
     candidates.sort(key=lambda pair: pair[0].rank is None)  # torchrun's summary may repeat it
     alike = _alike(candidates[0][0], (event for event, _ in candidates))
     if alike[0].entry.role is Role.JOB:
-        return _from(alike)
+        return _diagnosis(alike)
     last = [event for event, is_last in candidates if is_last]
-    found = _from(alike, (e.rank for e in alike if e in last or e.rank in unexplained))
-    if all(event.rank is None for event in alike) and alike[0].exception and not unsigned:
+    found = _diagnosis(alike, (e.rank for e in alike if e in last or e.rank in unexplained))
+    if all(event.rank is None for event in alike) and alike[0].exception and not unranked_waits:
         found.ranks = sorted(unexplained)
         found.evidence += [item for exit in unexplained.values() for item in exit.evidence]
     return found
@@ -239,10 +240,10 @@ def first_symptom(logs: Sequence[Log]) -> Diagnosis | None:
         first = next(reasons, first)
     elif first.entry.id == "peer-gone":  # a rank that times out closes its connections
         first = next(filter(_is_timeout, found), first)
-    diagnosis = _from(_alike(first, found))
+    diagnosis = _diagnosis(_alike(first, found))
     known = {exit.rank for log in logs for exit in log.exits} | {log.rank for log in logs}
-    spoke = {event.rank for event in found}
-    silent = {rank for rank in known - spoke if rank is not None}
+    reported = {event.rank for event in found}
+    silent = {rank for rank in known - reported if rank is not None}
     if silent and noticed(logs):
         diagnosis.notes.append(
             f"There is no error from {name_ranks(silent)}. Look there first, but it proves "

@@ -140,7 +140,7 @@ class _Reader:
         self.events: dict[tuple[object, ...], Event] = {}
         self.raised: dict[int | None, int] = {}  # the line of each rank's uncaught exception
         self.ranks: set[int] = set()
-        self.has_several = False
+        self.has_summary = False
 
     def evidence(self, number: int, text: str) -> Evidence:
         text = text.strip()
@@ -167,7 +167,7 @@ class _Reader:
     def read_summary(self, line: Line) -> None:
         if not (status := re.search(r"exitcode +: (-?\d+) \(pid: (\d+)\)", line.text)):
             return
-        self.has_several = True
+        self.has_summary = True
         above = [*islice(line.before(), 5), "", ""]
         rank = re.search(r"rank +: (\d+) \(local_rank", above[0])
         host = re.search(r"host +: (\S+)", above[1])
@@ -238,7 +238,7 @@ class _Reader:
         is_torchruns = log.path.parent.parent.name.startswith("attempt_")
         named = files.rank_in_name(log.path)
         owners = self.ranks | ({named} if named is not None else set())
-        if len(owners) == 1 and (is_torchruns or named is not None) and not self.has_several:
+        if len(owners) == 1 and (is_torchruns or named is not None) and not self.has_summary:
             (log.rank,) = owners
             log.events = [replace(event, rank=log.rank) for event in log.events]
             log.stacks = dict(zip(owners, log.stacks.values(), strict=False))

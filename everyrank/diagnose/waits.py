@@ -99,12 +99,12 @@ def _by_stack_dumps(logs: Sequence[Log]) -> Diagnosis | None:
     """gloo waits inside the call, so a rank's stack shows whether it was in one. NCCL does not."""
     timeouts = [e for e in failures.events(logs, Role.WAITED) if e.entry.id == "gloo-timeout"]
     waited_at = {place(event.frame) for event in timeouts}
-    innocent = failures.noticed(logs)
+    witnesses = failures.noticed(logs)
     outside = [
         (log, rank, stack)
         for log in logs
         for rank, stack in log.stacks.items()
-        if stack and (rank is None or rank not in innocent) and place(stack[0]) not in waited_at
+        if stack and (rank is None or rank not in witnesses) and place(stack[0]) not in waited_at
         if not any(_MAY_WAIT.search(frame.text) for frame in stack)
     ]
     # The same dump is in the job's log and in the rank's own, under --tee.

@@ -20,7 +20,7 @@ class Machines:
         self.without_gpu = self.having(lambda facts: not facts["gpu"]) if wanted else []
         self.device = "cuda" if wanted and not self.without_gpu else "cpu"
         cards = self.grouped(lambda facts: facts["gpu"] and facts["gpu"]["uuid"])
-        self.sharing = [r for card, group in cards.items() if card and group[1:] for r in group]
+        self.sharing = [r for gpu, group in cards.items() if gpu and len(group) > 1 for r in group]
         has_nccl = self.device == "cuda" and all(facts["nccl"] for facts in ranks.values())
         self.backend = "nccl" if has_nccl and not self.sharing else "gloo"
 
@@ -55,7 +55,7 @@ class Machines:
 
     def layout(self) -> Iterator[Finding]:
         counts = sorted({len(node) for node in self.nodes})
-        if counts[1:]:
+        if len(counts) > 1:
             message = "nodes have unequal numbers of ranks: " + clauses(map(self.name, self.nodes))
             yield warning("layout", message, "Give every node the same number of processes.")
         if split := [node for node in self.nodes if node[-1] - node[0] >= len(node)]:
@@ -111,24 +111,24 @@ class Machines:
         fix = "Ask the scheduler for GPUs (--gpus-per-node, nvidia.com/gpu), then check nvidia-smi "
         fix += "and CUDA_VISIBLE_DEVICES inside the job. Use --device cpu for a job without GPUs."
         kind = failure if self.without_gpu else warning
-        blind = self.without_gpu or self.having(
+        gpuless = self.without_gpu or self.having(
             lambda facts: facts["driver"] and not facts["gpu"] and facts["asked_device"] != "cpu"
         )
         if blocked := self.having(lambda facts: facts["gpu_obstacle"]):
             obstacle = self.ranks[blocked[0]]["gpu_obstacle"]
             message = f"{self.name(blocked)} cannot use the GPU, because {obstacle['cause']}"
             yield kind("devices", message, obstacle["remedy"], blocked)
-        if blind := [rank for rank in blind if rank not in blocked]:
-            if not all(self.ranks[rank]["cuda"] for rank in blind):
+        if gpuless := [rank for rank in gpuless if rank not in blocked]:
+            if not all(self.ranks[rank]["cuda"] for rank in gpuless):
                 fix = "This torch has no CUDA support. Install a build that has, or use "
                 fix += "--device cpu."
-            yield kind("devices", f"no GPU is visible to {self.name(blind)}", fix, blind)
+            yield kind("devices", f"no GPU is visible to {self.name(gpuless)}", fix, gpuless)
         if self.device == "cpu":
             yield ok("devices", "every rank computes on the CPU")
             return
         if self.sharing:
             # On one machine, that is how to try distributed code with a single GPU.
-            yield (failure if self.nodes[1:] else warning)(
+            yield (failure if len(self.nodes) > 1 else warning)(
                 "devices",
                 f"{self.name(self.sharing)} share GPUs, which NCCL refuses",
                 "Start one rank for each GPU. With srun and torchrun, set --ntasks-per-node=1.",
@@ -188,18 +188,18 @@ class Machines:
             route = shlex.quote(facts["route"] or facts["interfaces"][0])
             return f"export {variable}={route} (that node has {listed(facts['interfaces'], 6)})"
 
-        several = len(self.nodes) > 1
+        is_multi_node = len(self.nodes) > 1
         if ranks := self.having(lambda facts: facts["unknown_interfaces"]):
             name = self.ranks[ranks[0]]["unknown_interfaces"][0]
             message = f"GLOO_SOCKET_IFNAME names {name!r}, which has no address on "
             fix = export("GLOO_SOCKET_IFNAME", ranks)
             yield failure("interface", message + self.name(ranks), fix, ranks)
         ranks = self.having(lambda f: is_loopback(f["address"]) and not f["unknown_interfaces"])
-        if ranks and several:
+        if ranks and is_multi_node:
             message = f"gloo would listen on loopback on {self.name(ranks)}, where no other node "
             message += "can reach it. It takes the address of the host name, unless told otherwise"
             yield failure("interface", message, export("GLOO_SOCKET_IFNAME", ranks), ranks)
-        unusable = ([], ["lo"]) if several else ([],)
+        unusable = ([], ["lo"]) if is_multi_node else ([],)
         ranks = self.having(lambda facts: facts["nccl_interfaces"] in unusable)
         if ranks and self.backend == "nccl":
             message = f"NCCL_SOCKET_IFNAME matches no usable interface on {self.name(ranks)}"
@@ -207,8 +207,8 @@ class Machines:
         if not self.having(lambda facts: is_loopback(facts["address"])):
             fix = "Set one MTU on every node and switch."
             yield from self.differing("interface", warning, "the MTU", lambda f: f["mtu"], fix)
-        firsts = [self.ranks[node[0]] for node in self.nodes]
-        message = "gloo uses " + listed([f"{f['interface']} ({f['address']})" for f in firsts])
-        if self.backend == "nccl" and firsts[0]["nccl_interfaces"]:
-            message += f", and NCCL may use {listed(firsts[0]['nccl_interfaces'], 6)}"
+        leaders = [self.ranks[node[0]] for node in self.nodes]
+        message = "gloo uses " + listed([f"{f['interface']} ({f['address']})" for f in leaders])
+        if self.backend == "nccl" and leaders[0]["nccl_interfaces"]:
+            message += f", and NCCL may use {listed(leaders[0]['nccl_interfaces'], 6)}"
         yield ok("interface", message)

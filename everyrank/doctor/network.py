@@ -124,14 +124,14 @@ def listen(address: str) -> int:
     return server.getsockname()[1]
 
 
-def blocked_peers(rank: int, listeners: list[list[Any]], patience: float) -> list[list[Any]]:
+def blocked_peers(rank: int, listeners: list[list[Any]], timeout: float) -> list[list[Any]]:
     """Send to the other nodes' ``[rank, address, port]``. Returns each ``[rank, problem]``."""
     at = [listener[0] for listener in listeners].index(rank)
     peers = (listeners[at + 1 :] + listeners[:at])[:PEERS]
 
     def problem(peer: list[Any]) -> str | None:
         try:
-            _send(peer, 1, patience)
+            _send(peer, 1, timeout)
         except OSError as error:
             return _describe(error)
         return None
@@ -151,19 +151,19 @@ def turns(nodes: int) -> list[list[int]]:
     return [even, odd, [nodes - 1]] if nodes % 2 else [even, odd]
 
 
-def link_gbit(peer: list[Any], patience: float) -> float:
+def link_gbit(peer: list[Any], timeout: float) -> float:
     """The speed of TCP to ``[rank, address, port]``. The data grows until it takes a while."""
     gbit = 0.0
     for blocks in (4, 16, 64, 256):
-        seconds = _send(peer, blocks, patience)
+        seconds = _send(peer, blocks, timeout)
         gbit = max(gbit, blocks * len(_BLOCK) * 8e-9 / seconds)
         if seconds > 0.1:
             break
     return gbit
 
 
-def _send(peer: list[Any], blocks: int, patience: float) -> float:
-    with socket.create_connection((peer[1], peer[2]), timeout=patience) as link:
+def _send(peer: list[Any], blocks: int, timeout: float) -> float:
+    with socket.create_connection((peer[1], peer[2]), timeout=timeout) as link:
         began = time.perf_counter()
         try:
             for _ in range(blocks):

@@ -20,29 +20,29 @@ def main(job_json: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the supervisor ends this process
     dismissed = threading.Event()
 
-    def obey() -> None:
+    def watch_supervisor() -> None:
         while os.read(0, 1):
             dismissed.set()
         os._exit(1)  # the supervisor is gone
 
-    def tell(**event: Any) -> None:
+    def emit(**event: Any) -> None:
         if "stage" in event:  # for a probe that is both orphaned and stuck with the GIL
             faulthandler.dump_traceback_later(event["stage"][1] + 2 * GRACE, exit=True)
         print(MARK + json.dumps(event, default=asdict), file=events, flush=True)
 
-    threading.Thread(target=obey, daemon=True).start()
-    tell(stage=("start", job.timeout + STARTUP))
+    threading.Thread(target=watch_supervisor, daemon=True).start()
+    emit(stage=("start", job.timeout + STARTUP))
     if job.device == "cpu":
         os.environ.update(NO_GPUS)
     from everyrank.doctor import rendezvous, stages  # they import torch
 
-    ranks = rendezvous.Rendezvous(job, tell)
+    ranks = rendezvous.Rendezvous(job, emit)
     try:
         stages.examine(ranks)
     except rendezvous.Ended as end:
-        tell(findings=end.findings, agreed=end.agreed)
+        emit(findings=end.findings, agreed=end.agreed)
     else:
-        tell(agreed=True)
+        emit(agreed=True)
     dismissed.wait()
     ranks.leave()
     os._exit(0)  # an orderly exit would wait for any thread that is stuck

@@ -1,7 +1,7 @@
 """How the probes talk: through the job's key-value store, which works where collectives do not.
 
-In each stage, every rank does some work and hands in the result. Rank 0 judges the results, and
-hands out the verdict. So all ranks have the same findings, and take the same next step.
+In each stage, every rank does some work and stores the result. Rank 0 judges the results, and
+publishes a verdict. So all ranks have the same findings, and take the same next step.
 """
 
 import json
@@ -24,7 +24,7 @@ from everyrank.doctor.report import Finding, by_value, clauses, failed, failure,
 from everyrank.doctor.supervisor import GRACE
 from everyrank.launch import store as stores
 
-_ROLL = "everyrank/doctor/roll"
+_TOKENS = "everyrank/doctor/tokens"
 
 
 class Ended(Exception):
@@ -38,7 +38,7 @@ class Ended(Exception):
 class Verdict:
     findings: list[Finding] = field(default_factory=list)
     #: What every rank needs for the stages that follow.
-    plan: Any = None
+    result: Any = None
     metrics: dict[str, Any] = field(default_factory=dict)
     final: bool = False
 
@@ -72,16 +72,16 @@ def polling(seconds: float) -> Iterator[None]:
 class Rendezvous:
     store: dist.Store
 
-    def __init__(self, job: RankInfo, tell: Callable[..., None]) -> None:
-        self.job, self.tell = job, tell
+    def __init__(self, job: RankInfo, emit: Callable[..., None]) -> None:
+        self.job, self.emit = job, emit
         self.name = ""  # of this rendezvous. torchrun's store still holds the keys of earlier ones
-        self.present = 0
-        self.turn = 0
+        self.present = 0  # how many ranks came
+        self.step = 0  # counts the stages, each of which has its own keys
 
     def open(self) -> None:
         """Reach the store, and see that every rank is there, once."""
         job = self.job
-        self.tell(stage=("rendezvous", 2 * job.timeout + 4 * GRACE))
+        self.emit(stage=("rendezvous", 2 * job.timeout + 4 * GRACE))
         reached = attempt(self._connect, job.timeout + GRACE)
         if "error" in reached:
             raise Ended(
@@ -96,17 +96,17 @@ class Rendezvous:
                 )
             )
         self.store = reached["value"]
-        with self._or_cut_off("rendezvous"):
+        with self._reporting_lost_store("rendezvous"):
             token = secrets.token_hex(8)
-            me = json.dumps([job.rank, job.world_size, socket.gethostname()])
-            self._add_line(_ROLL, token)
+            identity = json.dumps([job.rank, job.world_size, socket.gethostname()])
+            self._add_line(_TOKENS, token)
             if job.rank == 0:
                 self.name = f"everyrank/doctor/{token}"
-                self._hand_out(self._check_membership(token, me))
+                self._publish(self._check_membership(token, identity))
             else:
-                self._await(f"{_ROLL}/{token}", job.timeout + GRACE)
-                self.name = self._lines(f"{_ROLL}/{token}")[0]
-                self._add_line(f"{self.name}/here", me)
+                self._await(f"{_TOKENS}/{token}", job.timeout + GRACE)
+                self.name = self._lines(f"{_TOKENS}/{token}")[0]
+                self._add_line(f"{self.name}/arrivals", identity)
             self._receive()
 
     def stage(
@@ -124,18 +124,18 @@ class Rendezvous:
         the last one if the stage is ``essential``.
         """
         job = self.job
-        self.tell(stage=(check, 2 * job.timeout + 4 * GRACE))
-        self.turn += 1
+        self.emit(stage=(check, 2 * job.timeout + 4 * GRACE))
+        self.step += 1
         deadline = time.monotonic() + job.timeout + GRACE
         outcome = attempt(work, job.timeout)
         if "error" in outcome:
             outcome["error"] = explain(outcome["error"])
-        with self._or_cut_off(check):
-            self._add_line(f"{self.name}/{self.turn}/results", json.dumps([job.rank, outcome]))
+        with self._reporting_lost_store(check):
+            self._add_line(f"{self.name}/{self.step}/results", json.dumps([job.rank, outcome]))
             if job.rank == 0:
                 outcomes = self._collect(deadline - time.monotonic())
                 verdict = self._silence(check, outcomes) or _errors(check, outcomes, fix, essential)
-                self._hand_out(verdict or judge({r: o["value"] for r, o in outcomes.items()}))
+                self._publish(verdict or judge({r: o["value"] for r, o in outcomes.items()}))
             return self._receive()
 
     def leave(self) -> None:
@@ -166,26 +166,26 @@ class Rendezvous:
             return stores.host(job.address, timeout, job.port)
         return dist.TCPStore(job.address, job.port, is_master=False, timeout=timeout)
 
-    def _check_membership(self, token: str, me: str) -> Verdict:
-        """Invite every token on the roll. Those of earlier starts never answer."""
+    def _check_membership(self, token: str, identity: str) -> Verdict:
+        """Send this rendezvous's name to each token in the store. Stale tokens never answer."""
         invited: set[str] = set()
         answered: set[str] = set()
         for _ in polling(self.job.timeout):
-            for other in set(self._lines(_ROLL)) - invited:
-                self._add_line(f"{_ROLL}/{other}", self.name)
+            for other in set(self._lines(_TOKENS)) - invited:
+                self._add_line(f"{_TOKENS}/{other}", self.name)
                 invited.add(other)
-            for name in set(self._lines(f"{_ROLL}/{token}")) - answered:  # a second rank 0's too
-                self._add_line(f"{name}/here", me)
+            for name in set(self._lines(f"{_TOKENS}/{token}")) - answered:  # a second rank 0's too
+                self._add_line(f"{name}/arrivals", identity)
                 answered.add(name)
-            here = [json.loads(line) for line in self._lines(f"{self.name}/here")]
-            if len(here) >= self.job.world_size:
+            arrivals = [json.loads(line) for line in self._lines(f"{self.name}/arrivals")]
+            if len(arrivals) >= self.job.world_size:
                 break
-        findings = judge_roll(here, self.job)
+        findings = judge_arrivals(arrivals, self.job)
         return Verdict(findings, final=failed(findings))
 
     def _collect(self, seconds: float) -> dict[int, Any]:
         for _ in polling(seconds):
-            lines = self._lines(f"{self.name}/{self.turn}/results")
+            lines = self._lines(f"{self.name}/{self.step}/results")
             if len(lines) >= self.job.world_size:
                 break
         return dict(sorted(map(json.loads, lines), key=lambda result: result[0]))
@@ -197,16 +197,16 @@ class Rendezvous:
         fix = "Read the output of those ranks, and their node's kernel log. Replace a node that "
         return Verdict([failure(check, message, fix + "does this again.", silent)], final=True)
 
-    def _hand_out(self, verdict: Verdict) -> None:
-        self.store.set(f"{self.name}/{self.turn}/verdict", json.dumps(asdict(verdict)))
+    def _publish(self, verdict: Verdict) -> None:
+        self.store.set(f"{self.name}/{self.step}/verdict", json.dumps(asdict(verdict)))
 
     def _receive(self) -> Verdict:
-        key = f"{self.name}/{self.turn}/verdict"
+        key = f"{self.name}/{self.step}/verdict"
         self._await(key, self.job.timeout + 2 * GRACE)
         fields = json.loads(self.store.get(key))
         verdict = Verdict(**fields | {"findings": [Finding(**f) for f in fields["findings"]]})
-        self.present = self.present or len(self._lines(f"{self.name}/here"))
-        self.tell(findings=verdict.findings, metrics=verdict.metrics)
+        self.present = self.present or len(self._lines(f"{self.name}/arrivals"))
+        self.emit(findings=verdict.findings, metrics=verdict.metrics)
         if verdict.final:
             raise Ended(agreed=True)
         return verdict
@@ -221,7 +221,7 @@ class Rendezvous:
         return self.store.get(key).decode().splitlines() if self.store.check([key]) else []
 
     @contextmanager
-    def _or_cut_off(self, check: str) -> Iterator[None]:
+    def _reporting_lost_store(self, check: str) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:  # all the store's errors are of this kind
@@ -241,17 +241,17 @@ def _errors(check: str, outcomes: dict[int, Any], fix: str, final: bool) -> Verd
     return Verdict([failure(check, message, fix, errors)], final=final)
 
 
-def judge_roll(here: list[list[Any]], job: RankInfo) -> list[Finding]:
-    """``here`` has the rank, the world size and the host of each process that came."""
+def judge_arrivals(arrivals: list[list[Any]], job: RankInfo) -> list[Finding]:
+    """``arrivals`` has the rank, the world size and the host of each process that came."""
     hosts: dict[int, list[str]] = {}
-    for rank, _, host in here:
+    for rank, _, host in arrivals:
         hosts.setdefault(rank, []).append(host)
-    if twice := {rank: names for rank, names in hosts.items() if names[1:]}:
-        claims = (f"rank {r} is claimed on {' and '.join(names)}" for r, names in twice.items())
+    if repeats := {rank: names for rank, names in hosts.items() if len(names) > 1}:
+        claims = (f"rank {r} is claimed on {' and '.join(names)}" for r, names in repeats.items())
         fix = "Give each process its own RANK, or each node its own --node-rank. Under Slurm, read "
         fix += "SLURM_PROCID inside the task, not in the batch script."
-        return [failure("rendezvous", clauses(claims), fix, twice)]
-    if others := {rank: size for rank, size, _ in here if size != job.world_size}:
+        return [failure("rendezvous", clauses(claims), fix, repeats)]
+    if others := {rank: size for rank, size, _ in arrivals if size != job.world_size}:
         sizes = clauses(f"{size} on {name_ranks(r)}" for size, r in by_value(others).items())
         message = f"WORLD_SIZE is {job.world_size} on rank 0, but {sizes}"
         fix = "Set WORLD_SIZE to the number of processes on all nodes together."

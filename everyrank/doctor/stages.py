@@ -13,7 +13,7 @@ from everyrank.doctor.machines import Machines
 from everyrank.doctor.rendezvous import Rendezvous, Verdict
 from everyrank.doctor.report import Finding, clauses, failed, failure, ok, size, skipped, warning
 from everyrank.doctor.storage import StorageProbe
-from everyrank.doctor.workload import Workload
+from everyrank.doctor.trials import BackendTrials
 from everyrank.launch.store import loopback_variables
 
 #: Between nodes, fewer Gbit/s than this get a warning.
@@ -22,7 +22,8 @@ SLOW_NETWORK = 0.5
 SLOW_RANK = {"cpu": 3.0, "cuda": 1.3}
 BROKEN_RANK = 10.0
 
-Plan = dict[str, Any]
+#: What rank 0 made of the machines, for the later stages: the device, the backend, the hosts.
+Setup = dict[str, Any]
 
 
 def examine(rendezvous: Rendezvous) -> None:
@@ -32,54 +33,54 @@ def examine(rendezvous: Rendezvous) -> None:
     elif job.one_machine:  # check its own settings, if it has any
         os.environ.update(loopback_variables() | dict(os.environ))
     rendezvous.open()
-    mine: dict[str, Any] = {}
-    plan = _machines(rendezvous, mine)
-    rendezvous.tell(device=plan["device"], backend=plan["backend"])
-    _storage(rendezvous, plan)
-    if not plan["reachable"]:
+    own_facts: dict[str, Any] = {}
+    setup = _machines(rendezvous, own_facts)
+    rendezvous.emit(device=setup["device"], backend=setup["backend"])
+    _storage(rendezvous, setup)
+    if not setup["reachable"]:
         return
-    slowest_link = _links(rendezvous, plan, mine["address"])
-    gpu = mine["gpu"]["index"] if plan["device"] == "cuda" else None
-    _backend(rendezvous, plan, Workload(job, plan["backend"], gpu), slowest_link)
+    slowest_link = _links(rendezvous, setup, own_facts["address"])
+    gpu = own_facts["gpu"]["index"] if setup["device"] == "cuda" else None
+    _backend(rendezvous, setup, BackendTrials(job, setup["backend"], gpu), slowest_link)
 
 
-def _machines(rendezvous: Rendezvous, mine: dict[str, Any]) -> Plan:
+def _machines(rendezvous: Rendezvous, own_facts: dict[str, Any]) -> Setup:
     def work() -> dict[str, Any]:
-        mine.update(facts.gather(rendezvous.job))
-        return mine
+        own_facts.update(facts.gather(rendezvous.job))
+        return own_facts
 
     def judge(ranks: dict[int, Any]) -> Verdict:
         machines = Machines(ranks)
         findings = machines.findings()
         nodes = {rank: i for i, node in enumerate(machines.nodes) for rank in node}
-        rendezvous.tell(
+        rendezvous.emit(
             ranks=[f | {"node": nodes[r], "cores": len(f["cores"])} for r, f in ranks.items()]
         )
-        plan = {
+        setup = {
             "device": machines.device,
             "backend": machines.backend,
-            "firsts": [node[0] for node in machines.nodes],  # each speaks for its node
+            "leaders": [node[0] for node in machines.nodes],  # one rank acts for each node
             "hosts": [each["host"] for each in ranks.values()],
             "shared": next((f["shared"] for f in ranks.values() if f["shared"]), None),
             "reachable": not failed(f for f in findings if f.check == "interface"),
         }
-        return Verdict(findings, plan)
+        return Verdict(findings, setup)
 
     fix = "Reading the machine's facts failed. Try nvidia-smi and getent hosts $(hostname) on it."
-    return rendezvous.stage("devices", work, judge, fix).plan
+    return rendezvous.stage("devices", work, judge, fix).result
 
 
-def _name(plan: Plan, rank: int) -> str:
-    return f"rank {rank} ({plan['hosts'][rank]})"
+def _name(setup: Setup, rank: int) -> str:
+    return f"rank {rank} ({setup['hosts'][rank]})"
 
 
-def _storage(rendezvous: Rendezvous, plan: Plan) -> None:
-    job, firsts = rendezvous.job, plan["firsts"]
-    if not plan["shared"]:
-        rendezvous.tell(findings=[skipped("storage", "name a folder with --shared to check it")])
+def _storage(rendezvous: Rendezvous, setup: Setup) -> None:
+    job, leaders = rendezvous.job, setup["leaders"]
+    if not setup["shared"]:
+        rendezvous.emit(findings=[skipped("storage", "name a folder with --shared to check it")])
         return
-    probe = StorageProbe(job.shared or plan["shared"], rendezvous.name)
-    takes_part = job.rank in firsts
+    probe = StorageProbe(job.shared or setup["shared"], rendezvous.name)
+    takes_part = job.rank in leaders
     fix = "Create the folder on storage that every node mounts, such as NFS or Lustre, and let "
     fix += "the job's user write there. If it does not answer, the mount is stale."
 
@@ -87,20 +88,22 @@ def _storage(rendezvous: Rendezvous, plan: Plan) -> None:
         return probe.write(job.rank) if takes_part else None
 
     def look() -> list[int]:
-        return probe.missing(firsts, min(job.timeout / 2, 30)) if takes_part else []
+        return probe.missing(leaders, min(job.timeout / 2, 30)) if takes_part else []
 
-    def least(free: dict[int, Any]) -> Verdict:
-        return Verdict(plan=min(free[rank] for rank in firsts))
+    def least_free(free: dict[int, Any]) -> Verdict:
+        return Verdict(result=min(free[rank] for rank in leaders))
 
     def judge(missing: dict[int, Any]) -> Verdict:
-        if blind := {rank: others for rank, others in missing.items() if others}:
-            gaps = (f"{_name(plan, r)} misses what {name_ranks(o)} wrote" for r, o in blind.items())
+        if unseen := {rank: others for rank, others in missing.items() if others}:
+            gaps = (
+                f"{_name(setup, r)} misses what {name_ranks(o)} wrote" for r, o in unseen.items()
+            )
             message = f"{probe.folder} is not shared: {clauses(gaps, 3)}"
             fix = "Mount one volume there on every node, or a checkpoint ends up in pieces."
-            most = max(map(len, blind.values()))
-            odd = [rank for rank, others in blind.items() if len(others) == most]
+            most = max(map(len, unseen.values()))
+            odd = [rank for rank, others in unseen.items() if len(others) == most]
             return Verdict([failure("storage", message, fix, odd)])
-        message = f"{probe.folder} works on {counted(len(firsts), 'node')}, with {size(free)} free"
+        message = f"{probe.folder} works on {counted(len(leaders), 'node')}, with {size(free)} free"
         if free < 2**30:
             return Verdict([warning("storage", message, "Make room for the checkpoints.")])
         return Verdict([ok("storage", message)])
@@ -109,33 +112,33 @@ def _storage(rendezvous: Rendezvous, plan: Plan) -> None:
         if takes_part:
             probe.remove(job.rank)
 
-    free = rendezvous.stage("storage", write, least, fix, essential=False).plan
+    free = rendezvous.stage("storage", write, least_free, fix, essential=False).result
     if free is not None:
         rendezvous.stage("storage", look, judge, fix, essential=False)
     rendezvous.stage("storage", remove, lambda _: Verdict(), fix, essential=False)
 
 
-def _links(rendezvous: Rendezvous, plan: Plan, address: str) -> str | None:
+def _links(rendezvous: Rendezvous, setup: Setup, address: str) -> str | None:
     """Returns the slowest link, in words."""
-    job, firsts = rendezvous.job, plan["firsts"]
-    if len(firsts) == 1:
-        rendezvous.tell(findings=[skipped("links", "there is only one node")])
+    job, leaders = rendezvous.job, setup["leaders"]
+    if len(leaders) == 1:
+        rendezvous.emit(findings=[skipped("links", "there is only one node")])
         return None
     fix = "Allow all TCP ports between the job's nodes, in both directions, in the firewall, the "
     fix += "security group or the network policy. Check the routes and the MTU."
-    patience = min(job.timeout / 2, 15)
+    timeout = min(job.timeout / 2, 15)
 
     def listen() -> list[Any] | None:
-        return [job.rank, address, network.listen(address)] if job.rank in firsts else None
+        return [job.rank, address, network.listen(address)] if job.rank in leaders else None
 
     def call() -> list[list[Any]]:
-        return network.blocked_peers(job.rank, listeners, patience) if job.rank in firsts else []
+        return network.blocked_peers(job.rank, listeners, timeout) if job.rank in leaders else []
 
     def judge(calls: dict[int, Any]) -> Verdict:
         addresses = {rank: address for rank, address, _ in listeners}
-        if blocked := [(a, b, why) for a in firsts for b, why in calls[a]]:
+        if blocked := [(a, b, why) for a in leaders for b, why in calls[a]]:
             texts = (
-                f"{_name(plan, a)} cannot reach {_name(plan, b)} at {addresses[b]}: {why}"
+                f"{_name(setup, a)} cannot reach {_name(setup, b)} at {addresses[b]}: {why}"
                 for a, b, why in blocked
             )
             ends = (rank for link in blocked for rank in link[:2])
@@ -143,19 +146,19 @@ def _links(rendezvous: Rendezvous, plan: Plan, address: str) -> str | None:
         return Verdict()
 
     listeners = rendezvous.stage(
-        "links", listen, lambda ranks: Verdict(plan=[ranks[rank] for rank in firsts]), fix
-    ).plan
+        "links", listen, lambda ranks: Verdict(result=[ranks[rank] for rank in leaders]), fix
+    ).result
     rendezvous.stage("links", call, judge, fix)
-    links = _time_links(rendezvous, listeners, patience, fix)
-    reached = ok("links", f"{len(firsts)} nodes reach each other over TCP")
-    rendezvous.tell(findings=[reached], metrics={"links": links})
+    links = _time_links(rendezvous, listeners, timeout, fix)
+    reached = ok("links", f"{len(leaders)} nodes reach each other over TCP")
+    rendezvous.emit(findings=[reached], metrics={"links": links})
     worst = min(links, key=lambda link: link["gbit"])
-    ends = f"{_name(plan, worst['from'])} to {_name(plan, worst['to'])}"
+    ends = f"{_name(setup, worst['from'])} to {_name(setup, worst['to'])}"
     return f"{ends}, at {worst['gbit']:.3g} Gbit/s"
 
 
 def _time_links(
-    rendezvous: Rendezvous, listeners: list[list[Any]], patience: float, fix: str
+    rendezvous: Rendezvous, listeners: list[list[Any]], timeout: float, fix: str
 ) -> list[dict[str, Any]]:
     """Each node's link to the next. A turn is a stage, so it begins when the last one has ended."""
     rank, nodes = rendezvous.job.rank, len(listeners)
@@ -163,33 +166,33 @@ def _time_links(
     def time_link(peer: list[Any] | None) -> dict[str, Any] | None:
         if peer is None:
             return None
-        return {"from": rank, "to": peer[0], "gbit": network.link_gbit(peer, patience)}
+        return {"from": rank, "to": peer[0], "gbit": network.link_gbit(peer, timeout)}
 
     def collect(results: dict[int, Any]) -> Verdict:
-        return Verdict(plan=[link for link in results.values() if link])
+        return Verdict(result=[link for link in results.values() if link])
 
     links = []
     for senders in network.turns(nodes):
         peers = {listeners[node][0]: listeners[(node + 1) % nodes] for node in senders}
-        links += rendezvous.stage("links", partial(time_link, peers.get(rank)), collect, fix).plan
+        links += rendezvous.stage("links", partial(time_link, peers.get(rank)), collect, fix).result
     return sorted(links, key=lambda link: link["from"])
 
 
 def _backend(
-    rendezvous: Rendezvous, plan: Plan, workload: Workload, slowest_link: str | None
+    rendezvous: Rendezvous, setup: Setup, trials: BackendTrials, slowest_link: str | None
 ) -> None:
     job = rendezvous.job
-    variable = "NCCL_DEBUG" if plan["backend"] == "nccl" else "TORCH_CPP_LOG_LEVEL"
+    variable = "NCCL_DEBUG" if setup["backend"] == "nccl" else "TORCH_CPP_LOG_LEVEL"
     fix = f"Run again with {variable}=INFO to see the backend's own log, and check the interface "
     fix += "that it picks. If the machines are only slow, raise --timeout."
 
     def stage(check: str, work: Any, judge: Any) -> None:
-        rendezvous.stage(check, work, judge, fix, lambda error: f"in {workload.call}, {error}")
+        rendezvous.stage(check, work, judge, fix, lambda error: f"in {trials.call}, {error}")
 
     def collectives() -> dict[str, bool]:
         # A clone, since a connection that waits for a dead rank can carry nothing else.
         own = rendezvous.store.clone()
-        return workload.collectives(dist.PrefixStore(f"{rendezvous.name}/group", own))
+        return trials.collectives(dist.PrefixStore(f"{rendezvous.name}/group", own))
 
     def judge_bandwidth(results: dict[int, Any]) -> Verdict:
         nbytes, seconds = results[0]
@@ -199,10 +202,10 @@ def _backend(
 
     stage("collectives", collectives, judge_collectives)
     if job.world_size > 1:
-        stage("bandwidth", workload.bandwidth, judge_bandwidth)
+        stage("bandwidth", trials.bandwidth, judge_bandwidth)
     else:
-        rendezvous.tell(findings=[skipped("bandwidth", "there is only one rank")])
-    stage("speed", workload.speed, lambda speeds: judge_speeds(speeds, plan))
+        rendezvous.emit(findings=[skipped("bandwidth", "there is only one rank")])
+    stage("speed", trials.speed, lambda speeds: judge_speeds(speeds, setup))
 
 
 def judge_collectives(results: dict[int, dict[str, bool]]) -> Verdict:
@@ -216,30 +219,32 @@ def judge_collectives(results: dict[int, dict[str, bool]]) -> Verdict:
     return Verdict(findings or [ok("collectives", "right: " + ", ".join(results[0]))])
 
 
-def bandwidth_finding(gbit: float, nbytes: int, slowest_link: str | None, least: float) -> Finding:
+def bandwidth_finding(
+    gbit: float, nbytes: int, slowest_link: str | None, minimum: float
+) -> Finding:
     message = f"an all-reduce of {size(nbytes)} moves {gbit:.3g} Gbit/s through each rank"
     if slowest_link:
         message += f". The slowest TCP link is from {slowest_link}"
     fix = "Check that the job uses the fast interface, that its nodes are in one zone or placement "
     fix += "group, and that nothing else is using them."
-    if gbit < least:
-        return failure("bandwidth", f"below --min-bandwidth {least:g}: {message}", fix)
+    if gbit < minimum:
+        return failure("bandwidth", f"below --min-bandwidth {minimum:g}: {message}", fix)
     if slowest_link and gbit < SLOW_NETWORK:
         return warning("bandwidth", message, fix)
     return ok("bandwidth", message)
 
 
-def judge_speeds(speeds: dict[int, Any], plan: Plan) -> Verdict:
+def judge_speeds(speeds: dict[int, Any], setup: Setup) -> Verdict:
     """Only the best tries can fail a rank, because a busy machine hardly changes them."""
     best, mean = ([speed[i] for speed in speeds.values()] for i in (0, 1))
     metrics = {"best_gflops": best, "mean_gflops": mean}
     fix = "Every step waits for the slowest rank. Look there for other processes, a CPU limit or a "
     fix += "hot, throttled GPU (nvidia-smi -q -d PERFORMANCE), or leave that node out."
-    limits = ((failure, best, BROKEN_RANK), (warning, mean, SLOW_RANK[plan["device"]]))
+    limits = ((failure, best, BROKEN_RANK), (warning, mean, SLOW_RANK[setup["device"]]))
     for kind, values, limit in limits:
         typical = median_high(values)
         if slow := {r: typical / v for r, v in enumerate(values) if typical / v > limit}:
-            texts = (f"{_name(plan, r)} is {times:.1f} times slower" for r, times in slow.items())
+            texts = (f"{_name(setup, r)} is {times:.1f} times slower" for r, times in slow.items())
             message = clauses(texts) + " than the median rank"
             return Verdict([kind("speed", message, fix, slow)], metrics=metrics)
     message = f"the ranks multiply matrices at {min(mean):,.0f} to {max(mean):,.0f} GFLOP/s"

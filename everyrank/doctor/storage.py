@@ -29,8 +29,8 @@ class StorageProbe:
             raise OSError(f"cannot write in {self.folder}: {error.strerror}") from None
         return shutil.disk_usage(self.folder).free
 
-    def missing(self, ranks: list[int], patience: float) -> list[int]:
-        for _ in polling(patience):
+    def missing(self, ranks: list[int], timeout: float) -> list[int]:
+        for _ in polling(timeout):
             with suppress(OSError), os.scandir(self.folder):
                 pass  # opening the folder makes NFS refresh what it has cached of it
             if not (ranks := [rank for rank in ranks if not self._visible(rank)]):

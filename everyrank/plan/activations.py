@@ -15,8 +15,8 @@ def number_bytes(job: Job, layout: Layout) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Kept:
-    """Bytes for one token."""
+class TokenBytes:
+    """The activations of one token."""
 
     #: What a block keeps, and its input, which is all that it keeps if it is checkpointed.
     block: float
@@ -28,11 +28,11 @@ class Kept:
     backward: float
 
 
-def kept(job: Job, layout: Layout) -> Kept:
+def saved_activations(job: Job, layout: Layout) -> TokenBytes:
     return _transformers(job, layout) if job.trainer == "finetune" else _ours(job, layout)
 
 
-def _ours(job: Job, layout: Layout) -> Kept:
+def _ours(job: Job, layout: Layout) -> TokenBytes:
     model, tp = job.model, layout.tp
     product, weight = number_bytes(job, layout)
     q, kv = model.heads * model.head_width, model.kv_heads * model.head_width
@@ -42,10 +42,10 @@ def _ours(job: Job, layout: Layout) -> Kept:
     inner = product * (3 * q + 2 * kv + 4 * model.hidden) + weight * (q + kv) * model.head_norms
     block = model.norms * norm + inputs * whole + inner / tp
     # The loss has the whole of the hidden states, and their gradient.
-    return Kept(block, norm, norm, 2 * weight * model.width, 2 * product * model.hidden / tp)
+    return TokenBytes(block, norm, norm, 2 * weight * model.width, 2 * product * model.hidden / tp)
 
 
-def _transformers(job: Job, layout: Layout) -> Kept:
+def _transformers(job: Job, layout: Layout) -> TokenBytes:
     model, width, trains = job.model, job.model.width, not job.lora
     product, weight = number_bytes(job, layout)
     residual = weight if trains else product  # the type of the embedding
@@ -80,6 +80,6 @@ def _transformers(job: Job, layout: Layout) -> Kept:
         backward = model.active_experts * 2 * residual * max(width, model.hidden)
     block += product * job.lora * len(model.adapters(1)) / 2
     # The loss has the hidden states, a copy of those with a label, and its gradient.
-    return Kept(
+    return TokenBytes(
         block, residual * width, norm * width, 3 * residual * width, max(backward, 2 * pairs)
     )

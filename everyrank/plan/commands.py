@@ -6,7 +6,7 @@ from everyrank.plan.shapes import SIZES, Cluster, Job, Layout, Model
 from everyrank.plan.tables import FINETUNE, PRESETS
 
 
-def lacking(model: Model) -> list[str]:
+def beyond_our_llama(model: Model) -> list[str]:
     """What this model has and the trainer's Llama does not."""
     features = {
         "experts": model.experts,
@@ -20,10 +20,10 @@ def lacking(model: Model) -> list[str]:
     return [name for name, present in features.items() if present]
 
 
-def obstacles(job: Job) -> list[str]:
+def unsupported_features(job: Job) -> list[str]:
     """What this job has, and its trainer cannot train."""
     if job.trainer != "finetune":
-        return lacking(job.model)
+        return beyond_our_llama(job.model)
     features = {
         "a 4-bit base": job.four_bit,
         "quantised files": job.model.quantized and not job.four_bit,
@@ -62,8 +62,8 @@ def _finetuning_flags(job: Job, layout: Layout) -> dict[str, object]:
 
 
 def command(job: Job, layout: Layout, cluster: Cluster) -> str | None:
-    """A line for a shell, or ``None`` if the job has :func:`obstacles`."""
-    if obstacles(job):
+    """A line for a shell, or ``None`` if the job has :func:`unsupported_features`."""
+    if unsupported_features(job):
         return None
     flags = (_finetuning_flags if job.trainer == "finetune" else _pretraining_flags)(job, layout)
     flags["micro_batch"] = layout.micro_batch

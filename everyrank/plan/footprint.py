@@ -6,8 +6,8 @@ fullest, and keeps the largest sum.
 
 from dataclasses import dataclass, replace
 
-from everyrank.plan.activations import kept, number_bytes
-from everyrank.plan.shapes import Job, Layout, Shape, count, split_within_experts
+from everyrank.plan.activations import number_bytes, saved_activations
+from everyrank.plan.shapes import Job, Layout, Shape, numel, split_within_experts
 from everyrank.plan.tables import ASSUMPTIONS
 
 
@@ -58,8 +58,8 @@ def frozen_tensors(job: Job, layout: Layout) -> tuple[list[float], list[float]]:
         return ASSUMPTIONS["quantized_bits"] / 8 if job.four_bit and not stays else size
 
     return (
-        [in_block(shape) * count([shape], layout.fsdp) for shape in model.block()],
-        [size * count([shape], layout.fsdp) for shape in model.root()],
+        [in_block(shape) * numel([shape], layout.fsdp) for shape in model.block()],
+        [size * numel([shape], layout.fsdp) for shape in model.root()],
     )
 
 
@@ -78,11 +78,11 @@ def state(job: Job, layout: Layout) -> Memory:
     """One rank's weights, gradients and optimizer state: on its GPU, or offloaded to the CPU."""
     layers, tp, fsdp = job.model.layers, layout.tp, layout.fsdp
     (block, root), (frozen_block, frozen_root) = job.trained(tp), frozen_bytes(job, layout)
-    mine = layers * count(block, fsdp) + count(root, fsdp)
+    local_numel = layers * numel(block, fsdp) + numel(root, fsdp)
     # Muon has one number for each weight of the blocks' matrices, and not two.
-    saved = 4 * layers * count(job.trained_matrices(tp), fsdp) * (job.optimizer == "muon")
+    saved = 4 * layers * numel(job.trained_matrices(tp), fsdp) * (job.optimizer == "muon")
     frozen = layers * frozen_block + frozen_root + tower_bytes(job, layout)
-    return Memory(4 * mine + frozen, 4 * mine, 8 * mine - saved)
+    return Memory(4 * local_numel + frozen, 4 * local_numel, 8 * local_numel - saved)
 
 
 def _loss_bytes(job: Job, layout: Layout, tokens: int) -> float:
@@ -104,16 +104,16 @@ def _moments(job: Job, layout: Layout) -> list[Memory]:
     model, tp, fsdp, layers = job.model, layout.tp, layout.fsdp, job.model.layers
     recompute, sharded = layout.activation_checkpointing, layout.uses_fsdp(job)
     product, weight = number_bytes(job, layout)
-    tokens = min(layout.micro_batch, layout.share(job)) * job.context
-    token = kept(job, layout)
+    tokens = min(layout.micro_batch, layout.local_batch(job)) * job.context
+    token = saved_activations(job, layout)
     full, checkpointed = tokens * token.block, tokens * token.input
-    each = checkpointed if recompute else full
+    per_block = checkpointed if recompute else full
 
     # The numbers that train. FSDP pads them, which matters if no side of a stack divides.
-    block, root = (fsdp * count(part, fsdp) for part in job.trained(tp))
+    block, root = (fsdp * numel(part, fsdp) for part in job.trained(tp))
     head = 0 if job.lora else model.vocabulary * model.width / tp
     mlp = 0 if job.lora else max(1, model.experts) * model.hidden * model.width / tp
-    casts = product * (product < weight) * count(job.trained_matrices(tp))  # autocast's, of a block
+    casts = product * (product < weight) * numel(job.trained_matrices(tp))  # autocast's, of a block
     kept_casts = 0 if recompute else casts
     gathered = weight if sharded else 0
     frozen_block, frozen_root = (fsdp * size * sharded for size in frozen_bytes(job, layout))
@@ -125,33 +125,33 @@ def _moments(job: Job, layout: Layout) -> list[Memory]:
     unpacked = product * model.hidden * model.width * matrices if job.four_bit else 0
     # A stack that is split within its experts is copied once more on its way out of an all-gather.
     stacks = [shape for shape in model.stacks() if split_within_experts(shape, fsdp)]
-    reordered = whole_block * count(stacks) / count(model.block())
+    reordered = whole_block * numel(stacks) / numel(model.block())
 
     held = Memory(0, 0, 0) if job.offload else state(job, layout)
     # Earlier passes leave a set of gradients. A pass adds another: DDP's buckets, which are always
     # there, or FSDP's new shards, which it holds for their all-reduce until the pass ends.
-    earlier = held.gradients if layout.passes(job) > 1 else 0
-    alone = job.trainer == "finetune" and layout.dp == 1 and not sharded  # it has no buckets
+    accumulated = held.gradients if layout.passes(job) > 1 else 0
+    unwrapped = job.trainer == "finetune" and layout.dp == 1 and not sharded  # so no DDP
 
     def at(blocks_done: int, activations: float, logits: float, buffers: float) -> Memory:
-        if alone:
-            new: float = 0 if earlier else 4 * block * blocks_done
+        if unwrapped:
+            new: float = 0 if accumulated else 4 * block * blocks_done
         elif not sharded:
             new = held.gradients
         else:  # also when it has copied them to the CPU
             new = 4 * block / fsdp * blocks_done
-        return Memory(held.weights, earlier + new, held.optimizer, activations, logits, buffers)
+        return Memory(held.weights, accumulated + new, held.optimizer, activations, logits, buffers)
 
     # The output layer's gradient waits for the root's reduce-scatter, or for the embedding's.
-    waits = sharded or model.tied or (alone and not earlier)
-    of_head, of_block = weight * head * waits, gathered * count(job.trained(tp)[0])
-    forward = layers * each + tokens * token.norm
+    head_gradient_stays = sharded or model.tied or (unwrapped and not accumulated)
+    of_head, of_block = weight * head * head_gradient_stays, gathered * numel(job.trained(tp)[0])
+    forward = layers * per_block + tokens * token.norm
     last_gather = whole_root + whole_block + 2 * next_block + reordered + (layers - 1) * casts
     moments = [
         # The first block is copied out of its all-gather, beside the root's buffer.
         at(0, checkpointed, 0, (whole_root + whole_block) * (2 if fsdp > 1 else 1) + reordered),
         # The last block is copied out of its all-gather, beside the buffer of the one before.
-        at(0, (layers - 1) * each + checkpointed, 0, last_gather),
+        at(0, (layers - 1) * per_block + checkpointed, 0, last_gather),
         # The loss. Autocast drops no copy until the forward pass ends.
         at(
             0,
@@ -163,7 +163,7 @@ def _moments(job: Job, layout: Layout) -> list[Memory]:
     # Each block frees activations and adds gradients, so the fullest is near one of the ends.
     for done in sorted({0, min(1, layers - 1), max(0, layers - 2), layers - 1}):
         ahead = layers - 1 - done
-        before = ahead * each + checkpointed * (2 if recompute else 1)
+        before = ahead * per_block + checkpointed * (2 if recompute else 1)
         buffers = whole_root + of_head + whole_block + ahead * kept_casts + casts + unpacked
         buffers += (next_block if ahead else 0) + (reduced if done else 0)
         in_mlp = full + tokens * token.backward
@@ -174,7 +174,7 @@ def _moments(job: Job, layout: Layout) -> list[Memory]:
     moments.append(at(layers, checkpointed, 0, whole_root + of_head + reduced + embedding))
     if sharded:  # the root's gradients are copied for their reduce-scatter
         moments.append(at(layers, 0, 0, 4 * root + max(gathered, 4 / fsdp) * root))
-    elif not alone:  # before step 1, zero gradients beside DDP's buckets make the optimizer's state
+    elif not unwrapped:  # the optimizer's state is made from zero gradients, beside DDP's buckets
         moments.append(replace(held, gradients=2 * held.gradients))
     if job.optimizer == "muon":  # it works on one whole matrix at a time
         largest = max(rows * columns for rows, columns in job.trained_matrices())

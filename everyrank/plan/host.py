@@ -3,7 +3,7 @@
 import math
 
 from everyrank.plan.footprint import frozen_tensors, state, tower_bytes
-from everyrank.plan.shapes import Job, Layout, count
+from everyrank.plan.shapes import Job, Layout, numel
 
 
 def loading_bytes(block: int, matrix: int) -> int:
@@ -19,7 +19,7 @@ def host_bytes(job: Job, layout: Layout) -> float:
     if job.trainer != "finetune":
         return 0
     model = job.model
-    loading = loading_bytes(count(model.block()), model.vocabulary * model.width)
+    loading = loading_bytes(numel(model.block()), model.vocabulary * model.width)
     if not job.offload:
         return loading
 
@@ -29,7 +29,7 @@ def host_bytes(job: Job, layout: Layout) -> float:
         in_block, in_root = map(sum, sizes)
         return model.layers * in_block + in_root
 
-    trained = ([4.0 * count([shape], layout.fsdp) for shape in part] for part in job.trained())
+    trained = ([4.0 * numel([shape], layout.fsdp) for shape in part] for part in job.trained())
     weights_and_gradients = 2 * pinned(*trained)
     frozen = pinned(*frozen_tensors(job, layout)) + tower_bytes(job, layout)
     return loading + weights_and_gradients + frozen + state(job, layout).optimizer

@@ -5,7 +5,7 @@ from typing import Any
 
 from everyrank.errors import BadInput
 from everyrank.plan import search
-from everyrank.plan.commands import command, obstacles
+from everyrank.plan.commands import command, unsupported_features
 from everyrank.plan.footprint import memory, state
 from everyrank.plan.remedies import remedies
 from everyrank.plan.shapes import Cluster, Job, Layout
@@ -64,15 +64,15 @@ def _parts(value: Any) -> dict[str, float]:
 
 
 def _row(job: Job, layout: Layout, cluster: Cluster) -> dict[str, Any]:
-    settled = search.settle(job, cluster)
-    time = seconds(settled, layout, cluster)
-    offloaded = state(settled, layout).total if job.offload else 0
+    resolved = search.resolve_precision(job, cluster)
+    time = seconds(resolved, layout, cluster)
+    offloaded = state(resolved, layout).total if job.offload else 0
     return asdict(layout) | {
         "passes": layout.passes(job),
-        "memory_bytes": _parts(memory(settled, layout)),
+        "memory_bytes": _parts(memory(resolved, layout)),
         "offloaded_bytes_per_node": offloaded * cluster.gpus_per_node,
         "host_bytes_per_node": search.host_bytes_per_node(job, layout, cluster),
-        "sent_bytes": _parts(traffic(settled, layout)),
+        "sent_bytes": _parts(traffic(resolved, layout)),
         "estimated_seconds": _parts(time),
         "estimated_tokens_per_second": job.batch * job.context / time.total,
         "command": command(job, layout, cluster),
@@ -87,25 +87,25 @@ def plan(job: Job, cluster: Cluster) -> dict[str, Any]:
     asked_context = job.context
     if job.trainer == "finetune":
         job = replace(job, context=min(job.context, job.model.longest or job.context))
-    settled, fitting = search.settle(job, cluster), search.layouts(job, cluster)
+    resolved, fitting = search.resolve_precision(job, cluster), search.layouts(job, cluster)
     # If nothing fits, then either the nodes' CPU memory is too small, or the GPUs are.
     host_bytes_needed = None if fitting else search.least_host_bytes(job, cluster)
     closest = None if fitting or host_bytes_needed else search.closest(job, cluster)
     trained = job.trained_parameters
-    frozen_bytes = state(settled, Layout()).weights - 4 * trained
-    stages = zero_stages(trained, frozen_bytes, cluster.gpus, settled.precision, job.optimizer)
+    frozen_bytes = state(resolved, Layout()).weights - 4 * trained
+    stages = zero_stages(trained, frozen_bytes, cluster.gpus, resolved.precision, job.optimizer)
     return {
         "format": 1,
         "model": asdict(job.model) | {"notes": list(job.model.notes)},
         "parameters": job.model.parameters,
         "trained_parameters": trained,
-        "job": {k: getattr(settled, k) for k in ("batch", "context", "optimizer", "precision")},
+        "job": {k: getattr(resolved, k) for k in ("batch", "context", "optimizer", "precision")},
         "trainer": job.trainer,
         "finetuning": {k: getattr(job, k) for k in ("lora", "offload", "four_bit", "weights")},
         "cluster": cluster.as_json(),
         "notes": _notes(job, asked_context),
         "zero_state_bytes": stages,
-        "trainer_lacks": obstacles(job),
+        "trainer_lacks": unsupported_features(job),
         "layouts": [_row(job, layout, cluster) for layout in fitting],
         "closest": closest and _row(job, closest, cluster) | {"command": None},
         "host_bytes_needed": host_bytes_needed,

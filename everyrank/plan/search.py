@@ -16,17 +16,17 @@ from everyrank.plan.timing import seconds
 def meshes(job: Job, cluster: Cluster) -> Iterator[Layout]:
     """Every mesh that the trainer accepts, with tensor parallelism inside a node."""
     model, gpus = job.model, cluster.gpus
-    if job.trainer == "finetune":  # it splits no matrix, and deals out any batch that is enough
+    if job.trainer == "finetune":  # no tensor parallelism, and the batch need not divide evenly
         yield from (Layout(gpus // fsdp, fsdp) for fsdp in divisors(gpus) if job.batch >= gpus)
         return
     sizes = (model.kv_heads, model.hidden, model.vocabulary, job.context, cluster.gpus_per_node)
     for tp in divisors(math.gcd(*sizes)):
-        if job.batch % (readers := gpus // tp) == 0:
-            yield from (Layout(readers // fsdp, fsdp, tp) for fsdp in divisors(readers))
+        if job.batch % (data_ranks := gpus // tp) == 0:
+            yield from (Layout(data_ranks // fsdp, fsdp, tp) for fsdp in divisors(data_ranks))
 
 
-def settle(job: Job, cluster: Cluster) -> Job:
-    """The job with its precision settled, as the trainer settles it."""
+def resolve_precision(job: Job, cluster: Cluster) -> Job:
+    """The job with ``"auto"`` replaced by the precision that the trainer would choose."""
     if job.precision != "auto":
         return job
     return replace(job, precision="bf16" if GPUS[cluster.gpu]["bf16"] else "fp16")
@@ -37,13 +37,15 @@ def _fewest_passes(job: Job, mesh: Layout, room: float) -> Layout | None:
         return memory(job, replace(mesh, micro_batch=micro_batch)).total
 
     # One pass keeps no earlier gradients, so it may fit where two smaller ones do not.
-    share = mesh.share(job)
-    most = share if needs(share) <= room else bisect_right(range(1, share), room, key=needs)
-    return replace(mesh, micro_batch=math.ceil(share / math.ceil(share / most))) if most else None
+    batch = mesh.local_batch(job)
+    largest = batch if needs(batch) <= room else bisect_right(range(1, batch), room, key=needs)
+    if not largest:
+        return None
+    return replace(mesh, micro_batch=math.ceil(batch / math.ceil(batch / largest)))
 
 
 def host_bytes_per_node(job: Job, layout: Layout, cluster: Cluster) -> float:
-    return host_bytes(settle(job, cluster), layout) * cluster.gpus_per_node
+    return host_bytes(resolve_precision(job, cluster), layout) * cluster.gpus_per_node
 
 
 def layouts(job: Job, cluster: Cluster) -> list[Layout]:
@@ -59,7 +61,7 @@ def least_host_bytes(job: Job, cluster: Cluster) -> float | None:
 
 
 def _fitting_the_gpus(job: Job, cluster: Cluster) -> list[Layout]:
-    job = settle(job, cluster)
+    job = resolve_precision(job, cluster)
 
     def duration(layout: Layout) -> float:
         return seconds(job, layout, cluster).total
@@ -74,7 +76,7 @@ def _fitting_the_gpus(job: Job, cluster: Cluster) -> list[Layout]:
 
 def closest(job: Job, cluster: Cluster) -> Layout | None:
     """The layout that needs the least memory."""
-    job = settle(job, cluster)
+    job = resolve_precision(job, cluster)
     lean = [replace(mesh, activation_checkpointing=True) for mesh in meshes(job, cluster)]
-    lean += [replace(mesh, micro_batch=mesh.share(job)) for mesh in lean]
+    lean += [replace(mesh, micro_batch=mesh.local_batch(job)) for mesh in lean]
     return min(lean, key=lambda layout: memory(job, layout).total, default=None)

@@ -102,10 +102,10 @@ class Model:
 
     @property
     def parameters(self) -> int:
-        return self.layers * count(self.block()) + count(self.root())
+        return self.layers * numel(self.block()) + numel(self.root())
 
 
-def count(shapes: list[Shape], shards: int = 1) -> int:
+def numel(shapes: list[Shape], shards: int = 1) -> int:
     """The numbers in one shard of these tensors. FSDP pads the rows until they divide."""
     total = 0
     for shape in shapes:
@@ -166,7 +166,7 @@ class Job:
     @property
     def trained_parameters(self) -> int:
         block, root = self.trained()
-        return self.model.layers * count(block) + count(root)
+        return self.model.layers * numel(block) + numel(root)
 
 
 def preset(name: str) -> Job:
@@ -187,21 +187,16 @@ class Layout:
     micro_batch: int = 1
     activation_checkpointing: bool = False
 
-    @property
-    def on_mesh(self) -> bool:
-        """Whether the model is split among ranks."""
-        return self.fsdp * self.tp > 1
-
     def uses_fsdp(self, job: Job) -> bool:
         """Whether the trainer uses ``fully_shard``, which also offloads. Otherwise it uses DDP."""
-        return self.on_mesh or job.offload
+        return self.fsdp * self.tp > 1 or job.offload
 
-    def share(self, job: Job) -> int:
-        """The local batch: the most sequences that one rank works on in a step."""
+    def local_batch(self, job: Job) -> int:
+        """The most sequences that one rank works on in a step."""
         return -(-job.batch // (self.dp * self.fsdp))
 
     def passes(self, job: Job) -> int:
-        return -(-self.share(job) // self.micro_batch)
+        return -(-self.local_batch(job) // self.micro_batch)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from everyrank import huggingface
 from everyrank.errors import BadInput
-from everyrank.plan.commands import lacking
+from everyrank.plan.commands import beyond_our_llama
 from everyrank.plan.config import Uncovered, from_config, read_config
 from everyrank.plan.shapes import Job, preset
 from everyrank.plan.state import Counts
@@ -48,7 +48,7 @@ def find_job(name: str, finetune: bool | None = True, download: bool = True) -> 
             f"{name[:200]!r} is neither a preset, a file or folder that can be read, nor a Hugging "
             "Face name such as Qwen/Qwen3-8B. --help lists the presets."
         )
-    return replace(job, trainer="finetune") if finetune or lacking(job.model) else job
+    return replace(job, trainer="finetune") if finetune or beyond_our_llama(job.model) else job
 
 
 def _named(job: Job, name: str) -> Job:

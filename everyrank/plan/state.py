@@ -87,7 +87,7 @@ def _notes(counts: Counts, job: dict[str, Any]) -> list[str]:
 def state_report(
     counts: Counts, notes: list[str], job: dict[str, Any], cluster: Cluster
 ) -> dict[str, Any]:
-    """``job`` has ``precision``, settled, ``optimizer``, ``lora``, ``offload``, ``four_bit``."""
+    """``job`` has ``precision``, resolved, ``optimizer``, ``lora``, ``offload``, ``four_bit``."""
     trained, room = 0 if job["lora"] else counts.parameters, cluster.usable_bytes
     frozen_bytes = _frozen_bytes(counts, job)
     stages = zero_stages(trained, frozen_bytes, cluster.gpus, job["precision"], job["optimizer"])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from everyrank.plan.activations import number_bytes
 from everyrank.plan.footprint import frozen_bytes, state
-from everyrank.plan.shapes import Cluster, Job, Layout, count
+from everyrank.plan.shapes import Cluster, Job, Layout, numel
 from everyrank.plan.tables import ASSUMPTIONS, GPUS
 
 
@@ -36,24 +36,24 @@ class Seconds:
 def traffic(job: Job, layout: Layout) -> Traffic:
     model, dp, fsdp, tp = job.model, layout.dp, layout.fsdp, layout.tp
     product, weight = number_bytes(job, layout)
-    block, root = (count(part, fsdp) for part in job.trained(tp))
+    block, root = (numel(part, fsdp) for part in job.trained(tp))
     blocks, (frozen_block, frozen_root) = model.layers * block, frozen_bytes(job, layout)
     # FSDP reduces in every pass, and DDP only in the last. Gradients travel in float32.
     rounds = layout.passes(job) if layout.uses_fsdp(job) else 1
-    copies = rounds * 2 * (dp - 1) / dp * 4 * (blocks + root)
+    dp_bytes = rounds * 2 * (dp - 1) / dp * 4 * (blocks + root)
     # A block is gathered for each direction. The root stays gathered in between.
     gathered = weight * (2 * blocks + root) + 2 * model.layers * frozen_block + frozen_root
-    shards = rounds * (fsdp - 1) * (gathered + 4 * (blocks + root))
+    fsdp_bytes = rounds * (fsdp - 1) * (gathered + 4 * (blocks + root))
     # Attention and the MLP each gather their input and scatter their output, in both directions.
     # Recomputation repeats all of the forward ones but the last.
     sent = 4 * weight + 4 * product + (2 * weight + product) * layout.activation_checkpointing
     # The loss all-reduces three float32 numbers for each token.
     token = (model.layers * sent + 4 * weight) * model.width + 2 * 3 * 4
-    splits = (tp - 1) / tp * token * layout.share(job) * job.context
+    tp_bytes = (tp - 1) / tp * token * layout.local_batch(job) * job.context
     if job.optimizer == "muon":  # it gathers each matrix
-        shards += (fsdp - 1) * 4 * model.layers * count(job.trained_matrices(tp), fsdp)
-        splits += (tp - 1) * 4 * model.layers * count(model.matrices(tp))
-    return Traffic(copies, shards, splits)
+        fsdp_bytes += (fsdp - 1) * 4 * model.layers * numel(job.trained_matrices(tp), fsdp)
+        tp_bytes += (tp - 1) * 4 * model.layers * numel(model.matrices(tp))
+    return Traffic(dp_bytes, fsdp_bytes, tp_bytes)
 
 
 def flops_for_a_token(job: Job, recompute: bool) -> float:
@@ -63,8 +63,8 @@ def flops_for_a_token(job: Job, recompute: bool) -> float:
     """
     model = job.model
     attention = 4 * model.heads * model.head_width * job.context
-    weights = count(model.matrices()) + model.active_experts * 3 * model.hidden * model.width
-    trained = count(job.trained_matrices()) if job.lora else weights
+    weights = numel(model.matrices()) + model.active_experts * 3 * model.hidden * model.width
+    trained = numel(job.trained_matrices()) if job.lora else weights
     forward = 2 * (weights + trained * bool(job.lora)) + attention
     block = (3 if recompute else 2) * forward + 2 * trained + attention
     return model.layers * block + (4 if job.lora else 6) * model.vocabulary * model.width
@@ -74,7 +74,7 @@ def _compute(job: Job, layout: Layout, cluster: Cluster) -> float:
     gpu, efficiency = GPUS[cluster.gpu], ASSUMPTIONS["compute_efficiency"]
     slow = gpu["tflops_fp32"] * 1e12 * efficiency
     speed = slow if job.precision == "fp32" else gpu["tflops"] * 1e12 * efficiency
-    tokens = layout.share(job) * job.context / layout.tp
+    tokens = layout.local_batch(job) * job.context / layout.tp
     seconds = tokens * flops_for_a_token(job, layout.activation_checkpointing) / speed
     if job.optimizer == "muon":  # every rank makes five iterations on each whole matrix
         sides = [sorted(shape) for shape in job.trained_matrices()]
@@ -104,12 +104,12 @@ def seconds(job: Job, layout: Layout, cluster: Cluster) -> Seconds:
     model, dp, fsdp, tp = job.model, layout.dp, layout.fsdp, layout.tp
     sent, compute, passes = traffic(job, layout), _compute(job, layout, cluster), layout.passes(job)
     units, sharded = passes * (model.layers + 1), layout.uses_fsdp(job)
-    splits = _sending(sent.tp, 8 * units, tp, 1, cluster)
-    shards = _sending(sent.fsdp, 3 * units, fsdp, tp, cluster)
-    shards += _sending(sent.dp, units if sharded else model.layers, dp, fsdp * tp, cluster)
+    tp_time = _sending(sent.tp, 8 * units, tp, 1, cluster)
+    dp_time = _sending(sent.fsdp, 3 * units, fsdp, tp, cluster)
+    dp_time += _sending(sent.dp, units if sharded else model.layers, dp, fsdp * tp, cluster)
     # The blocks' weights and gradients travel during compute: under DDP, during the last backward
     # pass. Nothing hides FSDP's root, DDP's embedding, tensor parallelism or the copies to the CPU.
     cover = compute if sharded else compute * 2 / 3 / passes
-    exposed = count(model.root()) if sharded else model.vocabulary * model.width
-    hidden = min(cover, shards * (1 - exposed / model.parameters))
-    return Seconds(compute, splits + shards - hidden + _offloading(job, layout))
+    exposed = numel(model.root()) if sharded else model.vocabulary * model.width
+    hidden = min(cover, dp_time * (1 - exposed / model.parameters))
+    return Seconds(compute, tp_time + dp_time - hidden + _offloading(job, layout))

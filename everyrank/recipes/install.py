@@ -16,14 +16,14 @@ REQUIREMENTS = Path(__file__).with_name("job-requirements.txt")
 
 
 def main(folder: Path) -> None:
-    theirs = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
-    theirs += site.getsitepackages()
-    lines = "".join(f"import site; site.addsitedir({path!a})\n" for path in theirs)
-    link = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}), "inherited.pth")
-    if not link.exists() or link.read_text(encoding="ascii") != lines:
+    inherited = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+    inherited += site.getsitepackages()
+    lines = "".join(f"import site; site.addsitedir({path!a})\n" for path in inherited)
+    pth_file = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}), "inherited.pth")
+    if not pth_file.exists() or pth_file.read_text(encoding="ascii") != lines:
         needs_pip = importlib.util.find_spec("pip") is None
         venv.create(folder, symlinks=True, with_pip=needs_pip)
-        link.write_text(lines, encoding="ascii")
+        pth_file.write_text(lines, encoding="ascii")
     pip = [str(folder / "bin/python"), "-m", "pip", "install", "--quiet", "--retries", "1"]
     if subprocess.run([*pip, "--requirement", str(REQUIREMENTS)]).returncode:
         sys.exit(

@@ -53,12 +53,12 @@ def is_a_config(name: str) -> bool:
     return PurePath(name).suffix.lower() in (*SETTINGS, ".py")
 
 
-def is_a_tokenizers(file: PurePath) -> bool:
+def is_tokenizer_file(file: PurePath) -> bool:
     return bool(_TOKENIZER.search(file.name.lower())) and not is_named_like_data(file.name)
 
 
 def is_settings_or_tokenizer(file: PurePath) -> bool:
-    return file.suffix.lower() in SETTINGS or is_a_tokenizers(file)
+    return file.suffix.lower() in SETTINGS or is_tokenizer_file(file)
 
 
 def why_it_stays(file: Path, root: Path, flag: str = "", in_a_package: bool = False) -> str | None:
@@ -80,7 +80,7 @@ def why_it_stays(file: Path, root: Path, flag: str = "", in_a_package: bool = Fa
     is_inside = target.is_relative_to(root.resolve())
     if not is_inside or is_hidden(target.relative_to(root.resolve())):
         return LARGE if size > SMALL else LINK
-    if is_a_tokenizers(file):
+    if is_tokenizer_file(file):
         return None
     stem = words_of(name.partition(".")[0])
     # In a package, a folder called data is the usual place for its own small files.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from everyrank.errors import BadInput
 from everyrank.recipes import syntax
-from everyrank.recipes.selection import Selection, normal
+from everyrank.recipes.selection import Selection, normalized
 
 ROOT_MARKS = ("pyproject.toml", "setup.py", ".git")
 
@@ -33,7 +33,7 @@ class Modules:
         self.search_path = [selection.folder]
         #: Where ``python -m`` and ``pip install -e`` find the project's packages.
         self.installed_path = [selection.root, selection.root / "src"]
-        #: Those of the latter that something is imported from.
+        #: The folders of ``installed_path`` that something is imported from.
         self.import_path: list[Path] = []
         self.sources: dict[Path, syntax.Source] = {}
         self.packages: set[Path] = set()
@@ -83,7 +83,7 @@ class Modules:
     def _follow_file(self, file: Path) -> None:
         source, selection = self.sources[file], self.selection
         for text in source.search_path:
-            self._add_to_search_path(normal(selection.folder / text))
+            self._add_to_search_path(normalized(selection.folder / text))
         for use in source.imports:
             self._add_import(use, file)
         for pattern in source.computed_imports:
@@ -145,7 +145,7 @@ class Modules:
         self.packages.add(folder)
         for file, reason in self.selection.contents(folder, is_a_package=True):
             if reason:
-                self.selection.leave(file, reason)
+                self.selection.leave_behind(file, reason)
             else:
                 self.selection.add(file)
 

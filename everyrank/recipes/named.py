@@ -9,7 +9,7 @@ from pathlib import Path
 from everyrank.errors import BadInput
 from everyrank.recipes import kinds, syntax
 from everyrank.recipes.modules import ROOT_MARKS, Modules
-from everyrank.recipes.selection import Selection, normal
+from everyrank.recipes.selection import Selection, normalized
 
 _OUTPUT_WORDS = {"o", "out", "output", "outputs", "save", "log", "logs", "results"}
 _OUTPUT_FOLDER = re.compile(r"(out|save|log|ckpt|checkpoints?|work|run|exp)[-_.]?(dir|folder)")
@@ -19,7 +19,7 @@ _COMMENT = re.compile(r"(^|\s)#.*", re.MULTILINE)
 _PATH = re.compile(r"""(?<![\w./-])(?:([\w-]+)["']?\s*[:=]\s*\[?["']?)?([\w-]*[./][\w./-]+)""")
 #: Hydra's name of a class to import.
 _TARGET = re.compile(r"""_target_["']?\s*[:=]\s*["']?([\w.]+)""")
-_NEVER = (
+_POLICY = (
     "Hidden files, data sets and large files are never shipped. Put data on the cluster's disk, "
     "and pass a token with --secret."
 )
@@ -31,13 +31,13 @@ def add_included(modules: Modules, pattern: str) -> None:
         if not path.is_relative_to(selection.root):
             raise _outside(selection, f"--include {pattern}")
         if selection.is_hidden(path):
-            raise BadInput(f"--include {pattern} is hidden. {_NEVER}")
+            raise BadInput(f"--include {pattern} is hidden. {_POLICY}")
         if path.is_file():
             if (reason := kinds.why_it_stays(path, selection.root)) not in (None, *kinds.DOUBTS):
-                raise BadInput(f"--include {pattern}: {path.name} is {reason}. {_NEVER}")
+                raise BadInput(f"--include {pattern}: {path.name} is {reason}. {_POLICY}")
             _add_file(modules, path)
         elif not _add_contents(modules, path):
-            raise BadInput(f"--include {pattern} has no file to ship. {_NEVER}")
+            raise BadInput(f"--include {pattern} has no file to ship. {_POLICY}")
 
 
 def _add_contents(modules: Modules, folder: Path) -> bool:
@@ -45,7 +45,7 @@ def _add_contents(modules: Modules, folder: Path) -> bool:
     contents = dict(modules.selection.contents(folder))
     for file, reason in contents.items():
         if reason:
-            modules.selection.leave(file, reason)
+            modules.selection.leave_behind(file, reason)
         else:
             _add_file(modules, file)
     return not all(contents.values())
@@ -58,14 +58,14 @@ def _matches(selection: Selection, pattern: str) -> list[Path]:
         is_a_name = os.path.exists(start / pattern)
         names = [pattern] if is_a_name else glob.glob(pattern, root_dir=start, recursive=True)
         if names:
-            return [normal(start / name) for name in sorted(names)]
+            return [normalized(start / name) for name in sorted(names)]
     raise BadInput(f"--include {pattern}: there is no such file in {selection.folder}.")
 
 
-def _outside(selection: Selection, said: str) -> BadInput:
+def _outside(selection: Selection, argument: str) -> BadInput:
     return BadInput(
-        f"{said} is outside the project, {selection.root}. A project ends at the nearest folder "
-        f"that has one of {', '.join(ROOT_MARKS)}, or else at the script's own."
+        f"{argument} is outside the project, {selection.root}. A project ends at the nearest "
+        f"folder that has one of {', '.join(ROOT_MARKS)}, or else at the script's own."
     )
 
 
@@ -121,7 +121,7 @@ def add_value(modules: Modules, flag: str, value: str, is_given: bool) -> None:
     elif path.is_dir():
         _add_folder(modules, flag, path, is_needed)
     elif reason := kinds.why_it_stays(path, selection.root, flag):
-        selection.leave(path, reason, is_needed)
+        selection.leave_behind(path, reason, is_needed)
     else:
         _add_file(modules, path)
 
@@ -131,18 +131,18 @@ def _refuse_a_missing_config(selection: Selection, flag: str, text: str) -> None
         return
     if any(file.as_posix().endswith(f"/{text}") for file in selection.files):
         return  # the script knows in which of its folders to look
-    said, script = f"{flag} {text}".strip(), selection.entry.name
+    argument, script = f"{flag} {text}".strip(), selection.entry.name
     if os.path.isfile(selection.folder / text):
-        raise _outside(selection, said)
+        raise _outside(selection, argument)
     if path := selection.find(os.path.abspath(text)):
         raise BadInput(
-            f"{said}: {script} starts in its own folder, {selection.folder}. From there, that "
-            f"file is {selection.shown(path)}."
+            f"{argument}: {script} starts in its own folder, {selection.folder}. From there, that "
+            f"file is {selection.relative(path)}."
         )
     if _CONFIG_FLAG.fullmatch(flag) or (not flag and "/" in text):
         raise BadInput(
-            f"{said}: there is no such file in {selection.folder}, where {script} starts. If the "
-            "script looks for it in another folder, give that folder to --include."
+            f"{argument}: there is no such file in {selection.folder}, where {script} starts. If "
+            "the script looks for it in another folder, give that folder to --include."
         )
 
 
@@ -150,13 +150,13 @@ def _add_folder(modules: Modules, flag: str, folder: Path, is_needed: bool) -> N
     """Only a folder of configs or a tokenizer's goes: a value can match a folder by chance."""
     selection = modules.selection
     if selection.is_hidden(folder):
-        selection.leave(folder, kinds.HIDDEN)
+        selection.leave_behind(folder, kinds.HIDDEN)
     elif "config" in kinds.words_of(flag) or _has_only_settings(selection, folder, flag):
         _add_contents(modules, folder)
     elif kinds.is_named_like_data(flag) and not selection.holds_shipped_files(folder):
-        selection.leave(folder, kinds.DATA, is_needed)
+        selection.leave_behind(folder, kinds.DATA, is_needed)
     else:
-        selection.leave(folder, selection.why_a_folder_stays(folder))
+        selection.leave_behind(folder, selection.why_a_folder_stays(folder))
 
 
 def _has_only_settings(selection: Selection, folder: Path, flag: str) -> bool:
@@ -171,11 +171,11 @@ def _add_file(modules: Modules, file: Path) -> None:
     selection = modules.selection
     is_new = file not in selection.files
     modules.add(file, is_main=True)
-    if not is_new or file.suffix not in kinds.SETTINGS or kinds.is_a_tokenizers(file):
+    if not is_new or file.suffix not in kinds.SETTINGS or kinds.is_tokenizer_file(file):
         return
     text = _COMMENT.sub("", file.read_text(encoding="utf-8", errors="replace"))
     for target in _TARGET.findall(text):
         modules.add_by_name(target)
     for key, value in _PATH.findall(text):
         if path := selection.find(value) or selection.find(value, file.parent):
-            add_value(modules, key, selection.shown(path), is_given=False)
+            add_value(modules, key, selection.relative(path), is_given=False)

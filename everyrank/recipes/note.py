@@ -32,7 +32,7 @@ class Step:
 
 
 def render(summary: str, program: str, project: Project | None, steps: Iterable[Step]) -> str:
-    parts = ["# This job", _as_it_is([summary])]
+    parts = ["# This job", _code_block([summary])]
     parts.append("Run the commands below in this folder, in order, in one bash shell.")
     for number, step in enumerate(steps, 1):
         parts += [
@@ -40,16 +40,16 @@ def render(summary: str, program: str, project: Project | None, steps: Iterable[
             textwrap.fill(step.text, 100, break_on_hyphens=False),
         ]
         if step.commands:
-            parts.append(_as_it_is(step.commands))
+            parts.append(_code_block(step.commands))
     if project:
         parts += [
             "## What is shipped",
             f"These files are in `{program}`:",
-            _as_it_is(project.files),
+            _code_block(project.files),
         ]
         if project.left_behind:
             parts.append("The code or its flags also name these, which are not shipped:")
-            parts.append(_as_it_is(f"{item.name}: {item.reason}" for item in project.left_behind))
+            parts.append(_code_block(f"{item.name}: {item.reason}" for item in project.left_behind))
             parts.append(
                 "If the job reads a small one, run the recipe again with `--include`, or pass a "
                 "token with `--secret`."
@@ -59,11 +59,11 @@ def render(summary: str, program: str, project: Project | None, steps: Iterable[
                 "It imports these from outside the project. List any that the job's environment "
                 "lacks in a `requirements.txt` beside the script, and run the recipe again."
             )
-            parts.append(_as_it_is([" ".join(project.other_imports)]))
+            parts.append(_code_block([" ".join(project.other_imports)]))
     return "\n\n".join(parts) + "\n"
 
 
-def _as_it_is(lines: Iterable[str]) -> str:
+def _code_block(lines: Iterable[str]) -> str:
     return textwrap.indent("\n".join(lines), "    ")
 
 
@@ -94,12 +94,12 @@ def pack(folder: str | PurePosixPath, leave_out: Iterable[str] = ()) -> str:
 
 
 def unpacked(command: str) -> str:
-    """``command``, which writes an archive, with that unpacked into ``RESULTS``."""
+    """Pipe the archive that ``command`` writes into ``RESULTS``."""
     return f"mkdir -p {RESULTS} && {command} | tar -xf - -C {RESULTS}"
 
 
-def pack_here(item: LeftBehind, project: Project) -> str:
-    """A command that writes it to its output, under its name among the shipped files."""
+def pack_local(item: LeftBehind, project: Project) -> str:
+    """A :func:`pack` of what stayed on this machine, under the name that the job looks for."""
     return shlex.join(["tar", "-C", str(project.base), "-chf", "-", f"./{item.name}"])
 
 

@@ -66,7 +66,7 @@ def gather(entry: Path, root: Path, arguments: Sequence[str], include: Sequence[
         if requirements := modules.selection.find(REQUIREMENTS):
             modules.add(requirements)
         modules.follow()
-        reads.account_for(modules)
+        reads.ship_or_refuse(modules)
     except OSError as error:
         raise BadInput(f"cannot read the files of {entry.name}: {error}") from None
     return _project(modules)
@@ -77,7 +77,7 @@ def _project(modules: Modules) -> Project:
     behind = _worth_listing(selection)
     parents = [path.parent for path in (*selection.files, *behind)]
     base = Path(os.path.commonpath([*parents, *modules.import_path]))
-    # The root's is for a script that uses more of the project than its own folder.
+    # The root's requirements.txt counts only if the script uses files outside its own folder.
     folders = [selection.folder] if base == selection.folder else [selection.folder, selection.root]
     requirements = (folder / REQUIREMENTS for folder in folders)
 
@@ -92,7 +92,7 @@ def _project(modules: Modules) -> Project:
             LeftBehind(path, name(path), selection.reasons[path], path in selection.needed)
             for path in behind
         ],
-        import_path=[selection.shown(folder) for folder in modules.import_path],
+        import_path=[selection.relative(folder) for folder in modules.import_path],
         other_imports=sorted(modules.other_imports),
         requirements=next(filter(Path.is_file, requirements), None),
     )

@@ -57,15 +57,15 @@ def rehearse_trainer(run: Run, trainer: Workload, arguments: Sequence[str], name
         finally:  # the output of a failed one says why it failed
             run.files.move_in(staging, group=folder)
     out = run.out / folder
-    record = json.loads((out / "run.json").read_bytes())
-    run.adopt(record)
+    run_json = json.loads((out / "run.json").read_bytes())
+    run.adopt(run_json)
     losses = [row["loss"] for row in training.read_metrics(out)]
     print(
-        f"{name}: {record['program']}, cut down, took {len(losses)} steps on "
-        f"{record['world_size']} ranks and passed its {len(record['checks'])} checks"
+        f"{name}: {run_json['program']}, cut down, took {len(losses)} steps on "
+        f"{run_json['world_size']} ranks and passed its {len(run_json['checks'])} checks"
     )
     limit = 0.0 if run.device_type == "cpu" else 1e-3
-    return Rehearsal(out, losses, load_file(out / "model.safetensors"), record, limit)
+    return Rehearsal(out, losses, load_file(out / "model.safetensors"), run_json, limit)
 
 
 def _train(run: Run, trainer: Workload, arguments: Sequence[str], out: Path, cache: Path) -> None:

@@ -13,13 +13,13 @@ MAX_FILES, MAX_BYTES = 2000, 2**25
 #: A recipe writes this file, so a folder that has one holds an earlier job.
 JOB_NOTE = "JOB.md"
 #: They mark an environment, an earlier job, or a run's results.
-_NOT_THE_PROJECTS = ("pyvenv.cfg", "conda-meta", JOB_NOTE, RECORD)
+_NOT_SOURCE_MARKS = ("pyvenv.cfg", "conda-meta", JOB_NOTE, RECORD)
 _LEFTOVERS = (".pyc", ".ipynb", ".log", ".out", ".orig", ".bak", "~")
 #: A folder with more files than this, beside its code and settings, holds samples.
 _MOST_OTHER_FILES = 20
 
 
-def normal(path: Path) -> Path:
+def normalized(path: Path) -> Path:
     """Without ``..``, and with its links as they are."""
     return Path(os.path.normpath(path))
 
@@ -41,7 +41,7 @@ class Selection:
         """Where the script starts."""
         return self.entry.parent
 
-    def shown(self, path: Path) -> str:
+    def relative(self, path: Path) -> str:
         return os.path.relpath(path, self.folder)
 
     def find(self, text: str, start: Path | None = None) -> Path | None:
@@ -64,11 +64,11 @@ class Selection:
         self._bytes += file.stat().st_size
         if len(self.files) > MAX_FILES or self._bytes > MAX_BYTES:
             raise BadInput(
-                f"with {self.shown(file)}, the job would ship over {MAX_FILES:,} files or "
+                f"with {self.relative(file)}, the job would ship over {MAX_FILES:,} files or "
                 f"{MAX_BYTES >> 20} MiB. Install the large packages on the cluster instead."
             )
 
-    def leave(self, path: Path, reason: str, is_needed: bool = False) -> None:
+    def leave_behind(self, path: Path, reason: str, is_needed: bool = False) -> None:
         if path not in self.reasons or reason == kinds.DATA:
             self.reasons[path] = reason
         if is_needed:
@@ -84,7 +84,7 @@ class Selection:
         given in place of its files.
         """
         for parent, folders, names in os.walk(top):
-            folders[:] = sorted(name for name in folders if _is_the_projects(Path(parent, name)))
+            folders[:] = sorted(name for name in folders if _is_source_folder(Path(parent, name)))
             visible = (n for n in sorted(names) if n[0] != "." and not n.endswith(_LEFTOVERS))
             files = [file for name in visible if (file := Path(parent, name)).is_file()]
             code_and_settings = list(filter(kinds.is_code_or_settings, files))
@@ -104,7 +104,7 @@ class Selection:
         return kinds.UNNAMED
 
 
-def _is_the_projects(folder: Path) -> bool:
+def _is_source_folder(folder: Path) -> bool:
     if folder.name.startswith(".") or folder.name == "__pycache__":
         return False
-    return not any((folder / name).exists() for name in _NOT_THE_PROJECTS)
+    return not any((folder / name).exists() for name in _NOT_SOURCE_MARKS)

@@ -47,21 +47,23 @@ def ship(
         summary = f"The job runs everyrank's own {workload.name}. For a copy, give --trainer DIR."
     else:
         summary = f"The job runs a copy of {workload.entry}, as it is now."
-    own = run.out / job / (sent_whole or program)
-    if workload.entry.is_relative_to(own.resolve()):
-        raise BadInput(f"{own} is rewritten for each job, and holds your code. Change --out.")
+    code_folder = run.out / job / (sent_whole or program)
+    if workload.entry.is_relative_to(code_folder.resolve()):
+        raise BadInput(
+            f"{code_folder} is rewritten for each job, and holds your code. Change --out."
+        )
     sources = [*workload.project.files.values(), workload.project.requirements]
     variables.refuse_secrets_in(run.flags, [file for file in sources if file])
     code = {f"{program}/{name}": file for name, file in project.files.items()} if project else {}
     contents = {**code, **files, JOB_NOTE: note.render(summary, program, project, steps)}
     contents = {str(PurePosixPath(job, name)): content for name, content in contents.items()}
-    folders = [own.relative_to(run.out).as_posix()] if project or sent_whole else []
+    folders = [code_folder.relative_to(run.out).as_posix()] if project or sent_whole else []
     try:
         run.files.reserve([*folders, *contents])
         if workload.is_trainer:
             reserve_rehearsals(run)
         if sent_whole:
-            _refuse_strangers(run, own)
+            _refuse_foreign_files(run, code_folder)
         run.files.claim(folders)
         _write(run, contents)
     except OSError as error:
@@ -72,7 +74,7 @@ def ship(
     print(f"{JOB_NOTE} has each step that is left to do, through to fetching the result.")
 
 
-def _refuse_strangers(run: Run, folder: Path) -> None:
+def _refuse_foreign_files(run: Run, folder: Path) -> None:
     ours = run.files.recorded()
     for file in files_under(folder).values():
         if file.relative_to(run.out).as_posix() not in ours:

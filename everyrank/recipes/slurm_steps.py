@@ -33,7 +33,7 @@ def steps(
         return command if is_there else _over_ssh(f"cd {shlex.quote(folder)} && {command}")
 
     def copy(item: LeftBehind) -> str:
-        return f"{note.pack_here(item, workload.project)} | {in_the_folder(_UNPACK)}"
+        return f"{note.pack_local(item, workload.project)} | {in_the_folder(_UNPACK)}"
 
     found = [] if is_there else [_send(job, workload, folder)]
     found += note.copy_steps(workload, copy)

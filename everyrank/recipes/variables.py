@@ -10,7 +10,7 @@ from everyrank.errors import BadInput
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 _LIKE_A_SECRET = re.compile(r"(.*_)?(TOKEN|API_KEY|ACCESS_KEY|SECRET|SECRET_KEY|PASSWORD)")
-_OF_THE_LAUNCHER = re.compile(r"(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
+_SET_BY_LAUNCHER = re.compile(r"(LOCAL_|GROUP_|NODE_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
 #: A shorter value could be in a file by chance.
 _SHORTEST_SECRET = 8
 
@@ -26,7 +26,7 @@ def assignment(text: str) -> tuple[str, str]:
         raise argparse.ArgumentTypeError(
             f"that would write {name}'s value into the job's files. Give --secret {name}"
         )
-    return _not_the_launchers(name), value
+    return _unless_set_by_launcher(name), value
 
 
 def secret_name(text: str) -> str:
@@ -34,11 +34,11 @@ def secret_name(text: str) -> str:
     is_a_name = _NAME.fullmatch(text) and (text.isupper() or re.fullmatch("[a-z_]+", text))
     if not is_a_name or (len(text) >= _SHORTEST_SECRET and text in os.environ.values()):
         raise argparse.ArgumentTypeError("give a variable's name alone, such as HF_TOKEN")
-    return _not_the_launchers(text)
+    return _unless_set_by_launcher(text)
 
 
-def _not_the_launchers(name: str) -> str:
-    if _OF_THE_LAUNCHER.fullmatch(name):
+def _unless_set_by_launcher(name: str) -> str:
+    if _SET_BY_LAUNCHER.fullmatch(name):
         raise argparse.ArgumentTypeError(f"the launcher sets {name} for each rank")
     return name
 

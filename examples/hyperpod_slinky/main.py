@@ -91,8 +91,8 @@ MODEL = (
     "--checkpoint-every 50"
 )
 
-flags = recipes.job_flags(default_trainer="language_model")
-add = flags.add_argument_group("the cluster").add_argument
+parser = recipes.job_flags(default_trainer="language_model")
+add = parser.add_argument_group("the cluster").add_argument
 add("--nodes", type=number(int, 1, 256), default=4, metavar="N", help="ml.g5.8xlarge (default: 4)")
 add("--image", type=inputs.image, metavar="NAME:TAG", help="built from the Dockerfile")
 add("--subnet", type=inputs.aws_id("subnet"), metavar="ID", help="that of the HyperPod nodes")
@@ -104,20 +104,20 @@ add("--python", type=slurm.word, default="/opt/venv/bin/python", metavar="PATH")
 add("--minutes", type=number(int, 1, 525_600), default=1440, metavar="N", help="the time limit")
 add("--chart", type=path, metavar="DIR", help="render the values through this copy of the chart")
 writes = [*manifests.NAMES, "job.sbatch", "JOB.md", recipes.PROGRAM, "rehearsals"]
-run = everyrank.start("hyperpod_slinky", world_sizes=(2,), flags=flags, writes=writes, driver=True)
-asked = run.flags
+run = everyrank.start("hyperpod_slinky", world_sizes=(2,), flags=parser, writes=writes, driver=True)
+flags = run.flags
 
-workload = recipes.named_workload(asked)
+workload = recipes.named_workload(flags)
 language_model = recipes.installed_trainer("language_model")
-arguments = workload.arguments(asked.arguments)
+arguments = workload.arguments(flags.arguments)
 if workload == language_model:
-    mesh = ["--fsdp", str(asked.nodes), "--batch", str(4 * asked.nodes)]
-    arguments = [*shlex.split(MODEL), *mesh, "--data", f"{asked.shared}/data", *arguments]
-config = workload.config(arguments, asked.nodes)  # None for a script
+    mesh = ["--fsdp", str(flags.nodes), "--batch", str(4 * flags.nodes)]
+    arguments = [*shlex.split(MODEL), *mesh, "--data", f"{flags.shared}/data", *arguments]
+config = workload.config(arguments, flags.nodes)  # None for a script
 if config:
-    slurm.require_inside(asked.shared, config, workload)
-workload.refuse_paths_of_this_machine(asked.shared)
-recipes.require_fit(workload, arguments, asked.nodes, "A10G")
+    slurm.require_inside(flags.shared, config, workload)
+workload.refuse_paths_of_this_machine(flags.shared)
+recipes.require_fit(workload, arguments, flags.nodes, "A10G")
 
 
 def planned(words: list[str], gpus: int) -> tuple[plan.Job, plan.Layout]:
@@ -134,7 +134,7 @@ def llama_on(gpus: int) -> plan.Memory:
 def compare_with_llama(ours: plan.Job, layout: plan.Layout) -> None:
     enough = next(gpus for gpus in itertools.count(4) if llama_on(gpus).total <= USABLE)
     size = f"{ours.model.parameters / 1e9:.1f}B"
-    estimates = {f"this {size} on {asked.nodes}": plan.memory(ours, layout)}
+    estimates = {f"this {size} on {flags.nodes}": plan.memory(ours, layout)}
     estimates |= {f"Llama 2 7B on {gpus}": llama_on(gpus) for gpus in (4, enough)}
     for name, memory in estimates.items():
         verdict = "fits" if memory.total <= USABLE else "too much"
@@ -156,7 +156,7 @@ def compare_with_llama(ours: plan.Job, layout: plan.Layout) -> None:
 
 
 if workload == language_model:
-    compare_with_llama(*planned(arguments, asked.nodes))
+    compare_with_llama(*planned(arguments, flags.nodes))
 
 # %%
 # A true 7B has more than 100 GB of weights, gradients and optimizer state alone, and four A10Gs
@@ -202,38 +202,38 @@ if workload == language_model:
 # The pods talk over plain sockets on ``eth0``, so NCCL and gloo are told to use those, and
 # ``NCCL_DEBUG=INFO`` makes NCCL confirm it in the log.
 
-files = manifests.fill(asked, workload.requirements(config))
-slurm.require_log_folder("--shared", asked.shared)
+files = manifests.fill(flags, workload.requirements(config))
+slurm.require_log_folder("--shared", flags.shared)
 nccl = {"NCCL_DEBUG": "INFO", "NCCL_NET": "Socket", "NCCL_SOCKET_IFNAME": "eth0"}
 job = slurm.SlurmJob(
-    name=asked.name,
-    nodes=asked.nodes,
+    name=flags.name,
+    nodes=flags.nodes,
     gpus=1,
     cpus=16,  # the machine's cores, whether or not each runs two threads
-    minutes=asked.minutes,
+    minutes=flags.minutes,
     save_seconds=600,
-    python=asked.python,
-    out=f"{asked.shared}/{asked.name}",
+    python=flags.python,
+    out=f"{flags.shared}/{flags.name}",
     device=workload.device(arguments),
     trainer=slurm.trainer_line(workload),
     script=slurm.script_line(workload),
     imports=workload.project.import_path,
     arguments=arguments,
-    variables={**nccl, "GLOO_SOCKET_IFNAME": "eth0", **dict(asked.env)},
-    secrets=asked.secret,
+    variables={**nccl, "GLOO_SOCKET_IFNAME": "eth0", **dict(flags.env)},
+    secrets=flags.secret,
 )
 slurm.refuse_mistakes(job, run.out)
-if asked.chart:
-    files["rendered.yaml"] = manifests.render(asked.chart, files["values.yaml"])
+if flags.chart:
+    files["rendered.yaml"] = manifests.render(flags.chart, files["values.yaml"])
 steps = [*setup_steps.steps(files["values.yaml"]), *slurm_steps.steps(job, workload, config)]
 recipes.ship(run, workload, {**files, **slurm.files(job)}, [*steps, setup_steps.TEAR_DOWN])
-note.warn_of_lost_outputs(workload, asked.shared)
+note.warn_of_lost_outputs(workload, flags.shared)
 script = run.out / "job.sbatch"
 print(slurm.changes(script))
 print(f"Wrote job.sbatch, values.yaml, storage.yaml and the image's files in {run.out}")
-if not (asked.image and asked.subnet and asked.security_group):
+if not (flags.image and flags.subnet and flags.security_group):
     print("Before you install them, give your own --image, --subnet and --security-group.")
-if asked.chart:
+if flags.chart:
     kinds = [found["kind"] for found in kubernetes.load(run.out / "rendered.yaml")]
     print(f"The chart knows every value. rendered.yaml has: {', '.join(sorted(set(kinds)))}")
 
@@ -395,10 +395,9 @@ run.finish()
 #
 # .. records::
 #
-# Nothing here has run on AWS or on a GPU. The image has never been built, no operator or pod has
-# run, and the memory is an estimate. The test Slurm is older than Slinky's, its nodes are network
-# namespaces, and its ranks use CPUs. The commands above and HyperPod's part in a replacement come
-# from the documentation of AWS and Slinky.
+# The tests have no image, operator or pod, and the memory is an estimate. Their Slurm is older than
+# Slinky's, its nodes are network namespaces, and its ranks use CPUs. The commands above and
+# HyperPod's part in a replacement come from the documentation of AWS and Slinky.
 #
 # What goes wrong
 # ---------------

@@ -20,25 +20,25 @@ _SCHEME = "service.beta.kubernetes.io/aws-load-balancer-scheme"
 _OPEN = {"podSpec", "spec", "configMap", "resources", "securityContext"}
 
 
-def fill(asked: argparse.Namespace, requirements: str) -> dict[str, str]:
+def fill(flags: argparse.Namespace, requirements: str) -> dict[str, str]:
     """The text of each file in ``NAMES``."""
     files = {name: load(FOLDER / name) for name in ("values.yaml", "storage.yaml")}
     try:
         values, lustre = files["values.yaml"][0], files["storage.yaml"][0]["parameters"]
         nodes, login = values["nodesets"]["gpu"], values["loginsets"]["main"]
-        nodes["replicas"] = asked.nodes
-        nodes["slurmd"]["image"] = asked.image or nodes["slurmd"]["image"]
+        nodes["replicas"] = flags.nodes
+        nodes["slurmd"]["image"] = flags.image or nodes["slurmd"]["image"]
         for container in (nodes["slurmd"], login["login"]):
             for mount in container["volumeMounts"]:
                 if mount["name"] == "fsx":
-                    mount["mountPath"] = asked.shared
-        if asked.ssh_key:
-            login["rootSshAuthorizedKeys"] = asked.ssh_key
-        if asked.allow:
+                    mount["mountPath"] = flags.shared
+        if flags.ssh_key:
+            login["rootSshAuthorizedKeys"] = flags.ssh_key
+        if flags.allow:
             login["service"]["metadata"]["annotations"][_SCHEME] = "internet-facing"
-            login["service"]["spec"]["loadBalancerSourceRanges"] = asked.allow
-        lustre["subnetId"] = asked.subnet or lustre["subnetId"]
-        lustre["securityGroupIds"] = asked.security_group or lustre["securityGroupIds"]
+            login["service"]["spec"]["loadBalancerSourceRanges"] = flags.allow
+        lustre["subnetId"] = flags.subnet or lustre["subnetId"]
+        lustre["securityGroupIds"] = flags.security_group or lustre["securityGroupIds"]
     except (LookupError, TypeError) as error:
         raise BadInput(f"values.yaml or storage.yaml in {FOLDER} lacks a key: {error}") from None
     texts = {name: dump(objects) for name, objects in files.items()}

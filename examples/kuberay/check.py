@@ -38,7 +38,7 @@ def _mistakes(spec: dict[str, Any], code: recipes.Workload | Path) -> Iterator[s
     head, groups = cluster["headGroupSpec"], cluster["workerGroupSpecs"]
     if cluster.get("authOptions", {}).get("mode") != "token":
         yield "Ray 2.61 does not start without a token. Add authOptions: {mode: token}."
-    room = 0
+    max_ranks = 0
     for group in groups:
         name, low, high = group["groupName"], group.get("minReplicas", 0), group["maxReplicas"]
         if not (isinstance(low, int) and isinstance(high, int)):
@@ -48,21 +48,21 @@ def _mistakes(spec: dict[str, Any], code: recipes.Workload | Path) -> Iterator[s
         pods = high
         if not cluster.get("enableInTreeAutoscaling"):
             pods = min(max(group.get("replicas", 0), low), high)
-        room += pods * _ranks_per_pod(group, job.device)
+        max_ranks += pods * _ranks_per_pod(group, job.device)
         pod = group["template"]["spec"]
         tolerated = [toleration.get("key") for toleration in pod.get("tolerations", [])]
         if job.device == "cuda" and GPU not in tolerated and None not in tolerated:
             yield f"group {name} does not tolerate {GPU}, the taint of the GPU nodes."
-        if _claim_at(group, job.out) != _claim_at(head, job.out) or not _claim_at(head, job.out):
+        if not (claim := _claim_at(head, job.out)) or _claim_at(group, job.out) != claim:
             yield f"the head and group {name} must mount one volume claim that holds {job.out}."
         for flag, path in inputs.items():
             if not _claim_at(group, path):
                 yield f"{flag} {path} is on no volume of group {name}."
-    if job.workers > room:
+    if job.workers > max_ranks:
         unit = "GPUs" if job.device == "cuda" else "CPUs"
         yield (
             f"the job needs {job.workers} {unit}, and its worker pods can never have more than "
-            f"{room}. Lower --workers, or allow more pods (--max-nodes, or maxReplicas)."
+            f"{max_ranks}. Lower --workers, or allow more pods (--max-nodes, or maxReplicas)."
         )
     if "--data" in inputs and job.out.is_relative_to(inputs["--data"]):
         yield f"{job.out} is inside --data. Put the data in a folder of its own."

@@ -34,7 +34,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return job
 
 
-def naming(workload: recipes.Workload) -> list[str]:
+def workload_flags(workload: recipes.Workload) -> list[str]:
     """The flags with which ``train.py`` finds that code in the image."""
     if workload.is_installed:
         return [] if workload.name == DEFAULT_TRAINER else ["--trainer", workload.name]

@@ -30,7 +30,7 @@ def steps(
         # This pod is root's, and Ray's user must be able to write here too.
         unpack = f"mkdir -p {program} && tar -xf - -C {program} && chmod -R a+rwX {program}"
         receive = f"kubectl exec -i files -- sh -c {shlex.quote(unpack)}"
-        return f"{note.pack_here(item, workload.project)} | {receive}"
+        return f"{note.pack_local(item, workload.project)} | {receive}"
 
     storage = [
         "kubectl apply -f storage.yaml",

@@ -15,8 +15,7 @@ use for Kubernetes or Ray otherwise, :doc:`another platform </guides/platforms>`
    worker runs a rank and reports to Ray Train on the head. All pods mount one shared volume.
 
 A **pod** is what Kubernetes places on a node: one or more containers. Ray's **head** pod runs your
-command and needs no GPU. Its **worker** pods hold the ranks. None of this has run in a cloud or on
-a GPU: see `What has run`_.
+command and needs no GPU. Its **worker** pods hold the ranks.
 
 Make a cluster
 --------------
@@ -486,8 +485,8 @@ run.finish()
 #
 # .. records::
 #
-# The operator, the pods, both autoscalers, the Dockerfile, NFS and GPUs have never run. Nor have
-# the commands for GKE, EKS and kind, which come from their documentation.
+# Those tests have no operator, pods, autoscalers, image, NFS or GPUs. The commands for GKE, EKS and
+# kind come from their documentation.
 #
 # What goes wrong
 # ---------------

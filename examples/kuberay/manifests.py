@@ -53,7 +53,7 @@ def rayjob(
     (job,) = load(HERE / ("rayjob.yaml" if on_gpus else "rayjob-kind.yaml"))
     words = ["--workers", str(flags.workers), "--device", "cuda" if on_gpus else "cpu"]
     words += ["--wait", str(flags.wait), "--out", f"{flags.mount}/{flags.name}"]
-    words += [*entrypoint.naming(workload), "--", *arguments]
+    words += [*entrypoint.workload_flags(workload), "--", *arguments]
     job["metadata"]["name"] = flags.name
     job["spec"] |= {
         "entrypoint": entrypoint.join(words),

@@ -51,8 +51,12 @@ def report_the_model(out: Path) -> None:
             for file in out.glob("[!.]*"):  # the weights, in one file or many, and their settings
                 if file.is_file():
                     Path(folder, file.name).symlink_to(file)  # a pod's own disk may be too small
-            record = json.loads((out / "run.json").read_bytes())
-            metrics = {"step": record["steps"], "status": record["status"], **record["metrics"]}
+            run_json = json.loads((out / "run.json").read_bytes())
+            metrics = {
+                "step": run_json["steps"],
+                "status": run_json["status"],
+                **run_json["metrics"],
+            }
         report(Path(folder), metrics)
 
 

@@ -13,10 +13,10 @@ script </guides/own-code>`, and rehearses a trainer on your machine.
    S3 gives each host the code, the data and all checkpoints. Each host runs torchrun and uploads
    its own part of each checkpoint. At the end, rank 0's model goes to S3 as one archive.
 
-**No job has run on AWS.** The tests submit through the real SDK to moto, a mock of AWS, and hold
-the request against the API's own model. Then they run the SDK's entry point on two stand-in hosts
-on CPUs, interrupt it, and resume it through to the artifact. The stand-in copies files as AWS's
-guide describes. AWS's images, IAM, GPUs and SMDDP are untried.
+The tests submit through the real SDK to moto, a mock of AWS, and hold the request against the API's
+own model. Then they run the SDK's entry point on two stand-in hosts, interrupt it, and resume it
+through to the artifact. Those hosts copy files as AWS's guide describes, and have none of AWS's
+images, IAM, GPUs or SMDDP.
 
 .. records::
 
@@ -118,7 +118,7 @@ if workload.is_trainer:
         raise BadInput("--prove needs a disk that the hosts share. The rehearsal has it on.")
     # With "auto", a host whose driver is too old for the image would train on its CPU.
     given = ["--device", "cuda" if on_gpus else "cpu", "--keep", "4", *given]
-config = workload.config(given, world_size)  # None for a script, whose flags are its own affair
+config = workload.config(given, world_size)  # None for a script, whose flags we cannot check
 for flag, file in workload.inputs(config).items():
     if not file.is_relative_to(CHANNELS) and (flag.endswith("-data") or file.expanduser().exists()):
         channel = "train" if flag == "--data" else flag[2:]
@@ -158,7 +158,8 @@ try:
 except ValueError as error:
     raise BadInput(f"{error}.") from None
 limits.pass_torchrun(job["hyperparameters"])
-if not len(dict(flags.channel)) == len(flags.channel) <= 17:  # up to 3 are added. 20 is the limit
+# SageMaker allows 20 channels, and the SDK and submit.py add up to 3.
+if len(dict(flags.channel)) < len(flags.channel) or len(flags.channel) > 17:
     raise BadInput("each --channel needs a name of its own, and there can be 17 at most.")
 job |= {"name": flags.name, "role": flags.role, "s3": flags.s3.rstrip("/")}
 limits.keep_apart(flags.channel, home=f"{job['s3']}/{flags.name}/")

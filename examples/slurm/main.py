@@ -75,8 +75,8 @@ from everyrank import recipes
 from everyrank.flags import number
 from everyrank.recipes import slurm, slurm_steps
 
-flags = recipes.job_flags(default_trainer="language_model")
-add = flags.add_argument_group("the job").add_argument
+parser = recipes.job_flags(default_trainer="language_model")
+add = parser.add_argument_group("the job").add_argument
 add("--nodes", type=number(int, 1, 1024), default=4, metavar="N", help="default: 4")
 add("--gpus-per-node", type=number(int, 0, 16), default=8, metavar="N", help="0: one CPU rank")
 add("--gpu", type=recipes.gpu_name, metavar="NAME", help="such as H100: the job must fit it")
@@ -87,43 +87,43 @@ add("--shared", type=recipes.cluster_path, default="/shared", metavar="DIR", hel
 add("--python", type=slurm.word, default="python", metavar="PATH", help="on the nodes")
 add("--interface", type=slurm.word, metavar="NAME", help="the network for NCCL and gloo")
 add("--container", type=slurm.word, metavar="IMAGE", help="for Pyxis, or a .sif for Apptainer")
-run = everyrank.start("slurm", world_sizes=(2,), flags=flags, driver=True)
-asked = run.flags
+run = everyrank.start("slurm", world_sizes=(2,), flags=parser, driver=True)
+flags = run.flags
 
-gpus, ranks_per_node = asked.gpus_per_node, max(asked.gpus_per_node, 1)
-world_size = asked.nodes * ranks_per_node
-workload = recipes.named_workload(asked)
-gpu_preset = ["--preset", "gpu", "--data", f"{asked.shared}/data"]
+gpus, ranks_per_node = flags.gpus_per_node, max(flags.gpus_per_node, 1)
+world_size = flags.nodes * ranks_per_node
+workload = recipes.named_workload(flags)
+gpu_preset = ["--preset", "gpu", "--data", f"{flags.shared}/data"]
 default = gpu_preset if workload.has_preset("gpu") else []
-arguments = workload.arguments(asked.arguments, default)
-config = workload.config(arguments, world_size)  # None for a script, whose flags are its own affair
+arguments = workload.arguments(flags.arguments, default)
+config = workload.config(arguments, world_size)  # None for a script, whose flags we cannot check
 slurm.require_full_paths(workload, config, run.out)
-if asked.container and config:
-    slurm.require_inside(asked.shared, config, workload)
-interfaces = ["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"] if asked.interface else []
+if flags.container and config:
+    slurm.require_inside(flags.shared, config, workload)
+interfaces = ["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"] if flags.interface else []
 job = slurm.SlurmJob(
-    name=asked.name,
-    nodes=asked.nodes,
+    name=flags.name,
+    nodes=flags.nodes,
     gpus=gpus,
-    cpus=asked.cpus_per_node or 4 * ranks_per_node,
-    minutes=asked.minutes,
-    save_seconds=asked.save_seconds,
-    python=asked.python,
-    out=f"{asked.shared}/{asked.name}",
+    cpus=flags.cpus_per_node or 4 * ranks_per_node,
+    minutes=flags.minutes,
+    save_seconds=flags.save_seconds,
+    python=flags.python,
+    out=f"{flags.shared}/{flags.name}",
     device=workload.device(arguments),
     trainer=slurm.trainer_line(workload),
     script=slurm.script_line(workload),
     imports=workload.project.import_path,
     requirements=workload.requirements(config),
     arguments=arguments,
-    variables=dict.fromkeys(interfaces, asked.interface) | dict(asked.env),
-    secrets=asked.secret,
-    container=containers.srun_words(asked.container, asked.shared, gpus) if asked.container else [],
+    variables=dict.fromkeys(interfaces, flags.interface) | dict(flags.env),
+    secrets=flags.secret,
+    container=containers.srun_words(flags.container, flags.shared, gpus) if flags.container else [],
 )
 slurm.refuse_mistakes(job, run.out)
 if job.device_type == "cuda":
-    recipes.require_fit(workload, arguments, world_size, asked.gpu)
-if run.out.is_relative_to(asked.shared):
+    recipes.require_fit(workload, arguments, world_size, flags.gpu)
+if run.out.is_relative_to(flags.shared):
     steps = slurm_steps.steps(job, workload, config, str(run.out))
 else:
     steps = [slurm_steps.LOG_IN, *slurm_steps.steps(job, workload, config)]
@@ -253,9 +253,8 @@ run.finish()
 #
 # .. records::
 #
-# ``make test-full`` also takes the image classifier through its time limit there. The ranks compute
-# on CPUs, and the GPUs that Slurm hands out are made up. The script has never run with NCCL, on
-# separate machines, or in a container: the tests only check the words that ``--container`` writes.
+# The ranks there compute on CPUs over gloo, and the GPUs that Slurm hands out are only device
+# files. Of ``--container``, the tests check only the words that it writes.
 #
 # What goes wrong
 # ---------------

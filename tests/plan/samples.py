@@ -69,7 +69,7 @@ REFUSED = [
 
 def loss_traffic(job, layout):
     """What a ring sends to all-reduce three float32 numbers for each token."""
-    return 2 * (layout.tp - 1) / layout.tp * 12 * layout.share(job) * job.context
+    return 2 * (layout.tp - 1) / layout.tp * 12 * layout.local_batch(job) * job.context
 
 
 def requests(count, seed):

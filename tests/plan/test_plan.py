@@ -393,5 +393,5 @@ def test_the_guide_agrees_with_the_tables():
     shares = (
         ASSUMPTIONS[key] for key in ("usable_memory", "compute_efficiency", "link_efficiency")
     )
-    assert all(f"{share:.0%} of" in GUIDE for share in shares)
+    assert all(f"{local_batch:.0%} of" in GUIDE for local_batch in shares)
     assert f"{ASSUMPTIONS['latency'] * 1e6:g} µs" in GUIDE

@@ -7,7 +7,7 @@ import pytest
 
 from everyrank import plan
 from everyrank.plan import request, search
-from everyrank.plan.shapes import count
+from everyrank.plan.shapes import numel
 from everyrank.plan.state import Counts
 
 ONE_4090 = ("--gpu", "RTX-4090", "--gpus", 1)
@@ -59,7 +59,7 @@ def test_the_state_alone_is_close_to_a_layout_with_no_activations(name, gpus, lo
     job = replace(plan.find_job(name), batch=gpus, context=1, precision="bf16")
     job, model = replace(job, lora=lora, offload=offload), job.model
     least = plan.memory(job, search.closest(job, plan.cluster("H100", gpus))).total
-    counts = Counts(model.parameters, 0, count(model.block()), count(model.root()))
+    counts = Counts(model.parameters, 0, numel(model.block()), numel(model.root()))
     given = {"gpu": "H100", "gpus": gpus, "lora": lora, "offload": offload}
     assert request.for_count(counts, [], given)["gpu_bytes"] == pytest.approx(least, rel=0.15)
 

@@ -194,7 +194,7 @@ def test_the_experts_are_split_as_the_trainer_splits_them():
         for ranks in range(1, 130):
             stack = torch.empty(shape, device="meta")
             largest_shard = stack.chunk(ranks, place(stack, ranks).dim)[0]
-            assert plan.shapes.count([shape], ranks) == largest_shard.numel()
+            assert plan.shapes.numel([shape], ranks) == largest_shard.numel()
 
 
 def test_offloading_moves_the_state_to_the_cpu_and_takes_time(report):

@@ -38,7 +38,7 @@ LESSON = Lesson(
         ),
         Break(
             "the default trainer in place of the script",
-            "*entrypoint.naming(workload), ",
+            "*entrypoint.workload_flags(workload), ",
             "",
             (NAMED,),
             flags=("--script", TEMPLATE),

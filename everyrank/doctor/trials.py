@@ -1,4 +1,4 @@
-"""What a rank runs on the real backend: each collective, a timed all-reduce, timed arithmetic."""
+"""What a rank tries on the real backend: each collective, a timed all-reduce, timed arithmetic."""
 
 import time
 from collections.abc import Iterator
@@ -12,12 +12,12 @@ from everyrank import compat
 from everyrank.doctor.jobs import RankInfo
 
 
-class Workload:
+class BackendTrials:
     def __init__(self, job: RankInfo, backend: str, gpu: int | None) -> None:
         self.job, self.backend = job, backend
         self.device = torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
         #: Where the tensors of collectives live. gloo has only some of them for CUDA.
-        self.wire = self.device if backend == "nccl" else torch.device("cpu")
+        self.comm_device = self.device if backend == "nccl" else torch.device("cpu")
         #: The call in progress, to name in an error.
         self.call = "init_process_group"
 
@@ -38,7 +38,8 @@ class Workload:
     def _calls(self, rank: int, n: int) -> Iterator[tuple[Tensor, Tensor]]:
         # Row r is what rank r puts in. Sums of these whole numbers are exact in any order.
         width = max(1, 2**16 // n)
-        rows = torch.arange(n * width, dtype=torch.float64, device=self.wire).view(n, width) + 1
+        values = torch.arange(1, n * width + 1, dtype=torch.float64, device=self.comm_device)
+        rows = values.view(n, width)
 
         self.call, got = "all_reduce", rows[rank].clone()
         dist.all_reduce(got)
@@ -58,7 +59,7 @@ class Workload:
 
         self.call, got = "all_to_all", torch.zeros_like(rows)
         dist.all_to_all_single(got, rows + rank * rows.numel())
-        yield got, rows[rank] + torch.arange(n, device=self.wire)[:, None] * rows.numel()
+        yield got, rows[rank] + torch.arange(n, device=self.comm_device)[:, None] * rows.numel()
 
         if n > 1:
             self.call, got = "send/recv", torch.zeros_like(rows[0])
@@ -75,7 +76,7 @@ class Workload:
         largest = 2**28 if self.backend == "nccl" else 2**24
         nbytes = 2**18
         while True:
-            tensor = torch.zeros(nbytes // 4, device=self.wire)
+            tensor = torch.zeros(nbytes // 4, device=self.comm_device)
             seconds = min(self._time_all_reduce(tensor) for _ in range(3))
             if seconds > 0.05 or nbytes >= largest:
                 return nbytes, seconds
@@ -85,7 +86,7 @@ class Workload:
         began = self._now()
         dist.all_reduce(tensor)
         # The slowest rank's time, so that all agree on when to stop. It lines them up, too.
-        seconds = torch.tensor(self._now() - began, device=self.wire)
+        seconds = torch.tensor(self._now() - began, device=self.comm_device)
         dist.all_reduce(seconds, dist.ReduceOp.MAX)
         return seconds.item()
 
