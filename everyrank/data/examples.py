@@ -41,7 +41,8 @@ class Example:
             return "\n".join(f"{turn.role}: {turn.text}" for turn in self.turns)
         text = self.turns[0].content
         for turn in self.turns[1:]:
-            text += "\n" * (not text[-1].isspace() and not turn.content[0].isspace()) + turn.content
+            is_spaced = text[-1].isspace() or turn.content[0].isspace()
+            text += turn.content if is_spaced else f"\n{turn.content}"
         return text
 
 

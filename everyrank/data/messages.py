@@ -19,7 +19,7 @@ REASONING = ("reasoning_content", "thinking", "reasoning")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _ROLES = {"function_call": "assistant", "observation": "tool", "function": "tool"}
 _CONTENT = ("content", "value", "text")
-#: A turn that has 0 or false in one of these is context.
+#: A turn with 0 or false in one of these fields gets no loss.
 _SWITCHES = ("weight", "train", "training", "loss")
 
 
@@ -30,7 +30,7 @@ class Turn:
     content: str
     #: The message's other fields as they were read, such as ``tool_calls``. None is null.
     fields: Mapping[str, Any] = field(default_factory=dict, hash=False)
-    #: Whether a table gave its objects a null for each key that only other objects have.
+    #: Whether it came from a table, such as Parquet, that fills each missing key with a null.
     is_padded: bool = False
 
     @property
@@ -91,11 +91,8 @@ def turns_in(column: str, value: Any) -> list[Turn]:
 def _turn(column: str, message: dict[str, Any], is_padded: bool) -> Turn:
     given = {str(key).lower(): item for key, item in message.items()}
     speaker = given.get("role") or given.get("from")
-    if not isinstance(speaker, str) or not given.keys() & {
-        *_CONTENT,
-        "tool_calls",
-        "function_call",
-    }:
+    has_content = given.keys() & {*_CONTENT, "tool_calls", "function_call"}
+    if not isinstance(speaker, str) or not has_content:
         raise BadInput(
             f"has a message in {column} with {', '.join(map(str, message)) or 'no keys'}. It needs "
             "role and content, or from and value."

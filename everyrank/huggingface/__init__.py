@@ -1,13 +1,18 @@
-"""Finding a Hugging Face model, and importing the packages that it needs."""
+"""Hugging Face models, for the trainers that start from one.
 
-import functools
-import hashlib
+This file finds a model's folder, and imports neither torch nor ``transformers``. Beside it:
+
+- **The model.** ``pretrained`` reads its files, ``structure`` finds its blocks, ``sharding`` loads
+  it into each rank's shards, ``lora`` adds adapters, and ``export`` writes the result.
+- **Its tokens.** ``template`` renders a conversation, ``answers`` finds the answers in that text,
+  and ``encoding`` makes labelled tokens of it.
+- **Its loss.** ``packing`` lays examples end to end, and ``objective`` runs the model on them.
+"""
+
 import importlib
 import importlib.util
 import json
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from datetime import date
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +22,6 @@ _DESCRIPTION = ["*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.md", "
 _TERMS = ["LICEN?E*", "NOTICE*", "USE_POLICY*"]
 #: Folders and files with the same weights in other formats.
 _COPIES = ["consolidated*", "original/*", "onnx/*", "metal/*"]
-_TEMPLATES = "additional_chat_templates"
-_WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack"}
-_ROWS = {".arrow", ".csv", ".jsonl", ".ndjson", ".parquet", ".tsv", ".gz", ".zst"}
-_LARGEST_SMALL_FILE = 2**27
 
 
 def require(package: str, purpose: str = "a Hugging Face model") -> Any:
@@ -90,50 +91,6 @@ def model_folder(name: str, weights: bool = True, pinned: Mapping[str, Any] | No
     return folder
 
 
-def small_files(folder: Path, data: Iterable[Path | None] = ()) -> list[str]:
-    """What an export takes over from its source: the config, tokenizer, processor, licence…
-
-    Not weights, and nothing of a training run that may share the folder: its ``data``, other
-    files of rows, or the log and figures of a model that was itself trained here.
-    """
-    left_out = {path.resolve() for path in data if path}
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        figures = json.loads((folder / "run.json").read_bytes())["figures"]
-        left_out |= {(folder / figure["file"]).resolve() for figure in figures}
-
-    def belongs(path: Path) -> bool:
-        if not path.is_file() or path.name.startswith(".") or path.resolve() in left_out:
-            return False
-        if path.stat().st_size > _LARGEST_SMALL_FILE:
-            return False
-        if path.name in ("run.json", "mlflow.db") or path.name.endswith("-run-id.txt"):
-            return False
-        if (_WEIGHTS | _ROWS).intersection(map(str.lower, path.suffixes)):
-            return False
-        if path.suffix == ".json":  # a config is one object, and rows are a list or several
-            try:
-                return isinstance(json.loads(path.read_bytes()), dict)
-            except ValueError:
-                return False
-        return True
-
-    found = filter(belongs, [*folder.iterdir(), *folder.glob(f"{_TEMPLATES}/*")])
-    return sorted(path.relative_to(folder).as_posix() for path in found)
-
-
-@functools.cache
-def with_fixed_date(template: str) -> str:
-    """Some templates print today's date. A run that resumes tomorrow must get the same tokens.
-
-    ``transformers`` hands a template no function of ours, so a macro hides its ``strftime_now``.
-    """
-    if "strftime_now" not in template:
-        return template
-    codes = (f"%{letter}" for letter in ("-d", *"aAbBdeFHIjmMpSyY"))
-    filled = "".join(f" | replace('{code}', '{date(2025, 1, 1):{code}}')" for code in codes)
-    return "{% macro strftime_now(layout) %}{{ layout" + filled + " }}{% endmacro %}" + template
-
-
 def read_config(folder: Path, name: str) -> dict[str, Any]:
     try:
         return dict(json.loads((folder / "config.json").read_bytes()))
@@ -151,13 +108,3 @@ def causal_config(folder: Path, name: str) -> Any:
     if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise BadInput(f"--model {name} is a {config.model_type}, and not a causal LM.")
     return config
-
-
-def fingerprint(folder: Path, config: dict[str, Any]) -> str:
-    """Tells two models of one shape apart, by the last megabyte of each file of weights."""
-    digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
-    for path in sorted(folder.glob("*.safetensors")):
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - 2**20))
-            digest.update(file.read())
-    return digest.hexdigest()[:16]

@@ -10,7 +10,7 @@ import torch
 
 
 def answers(
-    folder: Path, questions: Iterable[str], system: str | None, **how: Any
+    folder: Path, questions: Iterable[str], system: str | None, **generation: Any
 ) -> Iterator[str]:
     """One conversation: each answer sees the questions and answers before it."""
     import transformers
@@ -18,7 +18,7 @@ def answers(
     transformers.logging.disable_progress_bar()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, use_kernels=False)
     model.to(device)
     messages = [{"role": "system", "content": system}] if system else []
     for question in questions:
@@ -26,7 +26,7 @@ def answers(
         prompt = tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, return_tensors="pt"
         ).to(device)
-        tokens = model.generate(**prompt, pad_token_id=tokenizer.eos_token_id, **how)
+        tokens = model.generate(**prompt, pad_token_id=tokenizer.eos_token_id, **generation)
         answer = tokenizer.decode(tokens[0, prompt.input_ids.shape[1] :], skip_special_tokens=True)
         messages.append({"role": "assistant", "content": answer})
         yield answer
@@ -53,11 +53,11 @@ def main() -> None:
         parser.error(f"{flags.folder} has no config.json. Give the --out of a finished run.")
     if flags.max_tokens < 1 or not flags.temperature >= 0:
         parser.error("--max-tokens must be 1 or more, and --temperature 0 or more.")
-    how = {"max_new_tokens": flags.max_tokens, "do_sample": flags.temperature > 0}
+    generation = {"max_new_tokens": flags.max_tokens, "do_sample": flags.temperature > 0}
     if flags.temperature:
-        how["temperature"] = flags.temperature
+        generation["temperature"] = flags.temperature
     questions = typed() if flags.prompt is None else [flags.prompt]
-    for answer in answers(flags.folder, questions, flags.system, **how):
+    for answer in answers(flags.folder, questions, flags.system, **generation):
         print(answer, flush=True)
 
 

@@ -7,6 +7,7 @@ bits, the places where the examples start, and the numbers of the training and h
 import functools
 import hashlib
 import json
+import math
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -16,29 +17,17 @@ from typing import IO, Any
 
 import numpy as np
 
-import holdout
-from encoding import Encoder
 from everyrank import BadInput, training
 from everyrank.common.wording import counted
-from everyrank.data import columns, examples, formats, rows, splits, text
+from everyrank.data import columns, examples, formats, holdout, rows, splits, text
 from everyrank.data.summary import EXAMPLES, Summary, file_names
+from everyrank.huggingface.encoding import Encoder, Example, count_labels
 from settings import Config
 
 MAX_BYTES = 2**36
 #: The largest fraction of the examples whose first answer ``--context`` may cut off.
 MOST_UNFINISHED = 0.25
 _PIECE = 2**16
-
-
-@dataclass(frozen=True)
-class Example:
-    tokens: np.ndarray
-    #: Whether the loss covers each token. The first has nothing to be predicted from.
-    labelled: np.ndarray
-
-
-def count_labels(batch: Iterable[Example]) -> int:
-    return sum(int(example.labelled.sum()) for example in batch)
 
 
 @dataclass(frozen=True)
@@ -70,9 +59,9 @@ class Corpus:
     def ends_epoch(self, step: int, size: int) -> bool:
         return step * size // self.training_size > (step - 1) * size // self.training_size
 
-    def held_out(self, size: int, most: int | None = None) -> Iterator[list[Example]]:
+    def held_out(self, size: int, limit: int | None = None) -> Iterator[list[Example]]:
         _, _, _, numbers = self._arrays()
-        numbers = holdout.thinned(numbers, most or len(numbers))
+        numbers = holdout.thinned(numbers, limit or len(numbers))
         for start in range(0, len(numbers), size):
             yield self._read(numbers[start : start + size])
 
@@ -242,7 +231,7 @@ def _pieces(file: IO[str]) -> Iterator[str]:
 
 
 def _rounded_up(length: int) -> int:
-    return int(-(-length // 64) * 64)
+    return math.ceil(length / 64) * 64
 
 
 def prepare(config: Config, encoder: Encoder, vocabulary: int, path: Path) -> Corpus:

@@ -8,12 +8,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-import encoding
-import export
 import parallelize
-import pretrained
-import sample
-from everyrank import BadInput, Run
+from everyrank import BadInput, Run, training
+from everyrank.huggingface import encoding, export, pretrained, tiny
 from everyrank.training import checkpoints, resume
 from everyrank.training.steps import model_tensors
 from settings import Config
@@ -28,13 +25,14 @@ def export_checkpoint(run: Run, config: Config, folder: Path) -> None:
         raise BadInput(f"{run.out} holds a run or a model already. Export to a new --out.")
     encoder = encoding.Encoder(source, notes.get("chat_template"))
     ends = notes.get("ends") or sorted(encoder.ends)
-    description = export.describe(config, source, encoder.added_template, ends)
+    dtype = training.DTYPES[config.precision]
+    description = export.describe(source, dtype, (), encoder.added_template, ends, config.lora > 0)
     run.declare()
     resume.reserve_export(run, description.names)
-    lost = run.launch(_load_and_write, run, config, source, folder, description)[0]
+    missing_tensors = run.launch(_load_and_write, run, config, source, folder, description)[0]
     run.metrics["exported_step"] = state["step"]
     print(f"The model of step {state['step']:,} is in {run.out}")
-    run.check(export.IS_WHOLE, lost, equals=0)
+    run.check(export.IS_WHOLE, missing_tensors, equals=0)
 
 
 def _read(run: Run, folder: Path) -> dict[str, Any]:
@@ -55,7 +53,7 @@ def _find_source(config: Config, folder: Path, state: dict[str, Any]) -> pretrai
     identity, notes = state["identity"], state.get("notes", {})
     if identity["the model"] == "tiny":
         assert config.cache
-        return pretrained.find(str(sample.write_model(config.cache, identity["seed"])))
+        return pretrained.find(str(tiny.write_model(config.cache, identity["seed"])))
     name = config.model or notes.get("model")
     with suppress(OSError, ValueError, KeyError):  # a checkpoint may have no notes
         adapter = json.loads((folder.parents[1] / "adapter/adapter_config.json").read_bytes())
@@ -80,6 +78,6 @@ def _load_and_write(
     model = parallelize.build(run, config, source, files).model
     checkpoints.load_tensors(folder, model_tensors(model, only_trainable=bool(config.lora)))
     staging = checkpoints.staged_export(run.files, run.out / checkpoints.SCRATCH)
-    lost = export.write(config, staging, files, model, description)
+    missing_tensors = export.write(description, model, files, staging, config.shard_size * 1e9)
     dist.destroy_process_group()
-    return lost
+    return missing_tensors

@@ -61,6 +61,10 @@ tuned. :doc:`The trainers' guide </guides/trainers>` covers reading data, resumi
 The rest of this page is the program, run with the ``demo`` preset. That downloads nothing: its
 model starts from random weights, and its conversations ask what the functions of Python's own
 library do.
+
+To change the step, see ``train_step`` below. The data is in ``corpus.py``, the model is built in
+``parallelize.py``, and the flags are in ``settings.py``. Chat templates, LoRA, loading and the
+export come from ``everyrank.huggingface``.
 """
 
 if __name__ == "__main__":  # before torch, this starts the ranks sooner
@@ -79,21 +83,18 @@ from torch.nn.parallel import DistributedDataParallel
 
 import before_after
 import corpus
-import encoding
-import export
 import from_checkpoint
-import lora
-import packing
 import parallelize
-import pretrained
 import reference
 import report
 import sample
 import settings
-from corpus import Corpus, Example, count_labels
+from corpus import Corpus
 from everyrank import Run, huggingface, training
-from objective import Objective
-from pretrained import Pretrained
+from everyrank.huggingface import encoding, export, lora, packing, pretrained, tiny
+from everyrank.huggingface.encoding import Example, count_labels
+from everyrank.huggingface.objective import Objective
+from everyrank.huggingface.pretrained import Pretrained
 from settings import Config
 
 # %%
@@ -112,8 +113,8 @@ from settings import Config
 def local_packs(
     run: Run, config: Config, objective: Objective, batch: Sequence[Example]
 ) -> list[packing.Pack]:
-    most = config.micro_batch if objective.packs else 1
-    parts = packing.micro_batches(batch, dist.get_rank(), run.world_size, most)
+    micro_batch_size = config.micro_batch if objective.packs else 1
+    parts = packing.micro_batches(batch, dist.get_rank(), run.world_size, micro_batch_size)
     return [packing.pack(part, run.device) for part in parts]
 
 
@@ -126,37 +127,39 @@ def local_packs(
 # of their two means is 2. So each micro-batch returns its *sum*, and all divide by one count. DDP
 # and FSDP average over the ranks, so that count is the global one over the number of ranks.
 #
-# ``model(pack)`` makes logits only for the labelled tokens, a chunk at a time, as :doc:`the lesson
-# on memory </intermediate/out_of_memory/main>` shows.
+# The ``objective`` is the Hugging Face model together with its loss, inside DDP or FSDP. It makes
+# logits only for the labelled tokens, a chunk at a time, as :doc:`the lesson on
+# memory </intermediate/out_of_memory/main>` shows.
 
 
 def train_step(
     config: Config,
     step: int,
-    model: nn.Module,
+    objective: nn.Module,
     optimizer: torch.optim.Optimizer,
     scaler: torch.amp.GradScaler,
     packs: list[packing.Pack],
-    labels: int,
+    num_label_tokens: int,
 ) -> tuple[Tensor, Tensor]:
     """Returns this rank's term of the mean loss, and the norm of the gradient."""
     for group in optimizer.param_groups:
         group["lr"] = training.learning_rate(config, step)
 
     mean_loss = torch.zeros((), device=packs[0].tokens.device)
-    weight = dist.get_world_size() / labels
-    gradient_scale = scaler.scale(mean_loss + weight)  # the scaler does nothing, except in fp16
+    loss_scale = dist.get_world_size() / num_label_tokens
+    # The chunked loss computes its gradients in the forward pass, so it needs their scale early.
+    gradient_scale = scaler.scale(torch.full_like(mean_loss, loss_scale))  # it scales only in fp16
     for pack in packs:
         with contextlib.ExitStack() as context:
-            # DDP averages once, after the last one. FSDP does each time, to stay sharded.
-            if isinstance(model, DistributedDataParallel) and pack is not packs[-1]:
-                context.enter_context(model.no_sync())
-            loss = weight * model(pack, gradient_scale)
+            # DDP averages gradients after the last pack. FSDP does after each, to stay sharded.
+            if isinstance(objective, DistributedDataParallel) and pack is not packs[-1]:
+                context.enter_context(objective.no_sync())
+            loss = loss_scale * objective(pack, gradient_scale)
             scaler.scale(loss).backward()
         mean_loss += loss.detach()
 
     scaler.unscale_(optimizer)
-    norm = nn.utils.clip_grad_norm_(model.parameters(), config.clip)  # over all shards
+    norm = nn.utils.clip_grad_norm_(objective.parameters(), config.clip)  # over all shards
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
@@ -165,10 +168,10 @@ def train_step(
 
 @torch.no_grad()
 def evaluate(
-    run: Run, config: Config, objective: Objective, data: Corpus, most: int | None = None
+    run: Run, config: Config, objective: Objective, data: Corpus, limit: int | None = None
 ) -> dict[str, float]:
     totals = torch.zeros(2, dtype=torch.float64, device=run.device)
-    for batch in data.held_out(config.micro_batch * run.world_size, most):
+    for batch in data.held_out(config.micro_batch * run.world_size, limit):
         for pack in local_packs(run, config, objective, batch):
             totals[0] += objective(pack)
             totals[1] += len(pack.targets)
@@ -186,7 +189,7 @@ def evaluate(
 # reads the files a block at a time, so that no rank ever holds the whole model. :doc:`The lesson on
 # pretrained weights </intermediate/pretrained/main>` explains the steps and their traps.
 # ``StepLoop`` resumes, logs and saves. With LoRA, a checkpoint holds only the adapters and their
-# optimizer state. A step that ``score`` finds to be the best so far is saved too.
+# optimizer state. The step with the lowest ``val_loss`` so far is saved too.
 
 
 def train(
@@ -201,52 +204,53 @@ def train(
     parallelize.join(run, config)
     files = pretrained.Files(source)
     objective = parallelize.build(run, config, source, files)
-    model, rank = objective.model, dist.get_rank()
+    hf_model, rank = objective.model, dist.get_rank()
     if rank == 0:
         print(objective.describe(), f"Scoring {data.held_out_size:,} held-out examples first.")
-    before = evaluate(run, config, objective, data)["val_loss"]
+    val_loss_before = evaluate(run, config, objective, data)["val_loss"]
     answers_before = before_after.answer(config, objective, data, run.device)
     wrapped = parallelize.replicate(run, config, objective, data.batch(1, 1, config.seed)[0])
-    optimizer = reference.new_optimizer(config, model)
+    optimizer = reference.new_optimizer(config, hf_model)
     scaler = torch.amp.GradScaler(run.device_type, enabled=config.precision == "fp16")
 
-    def do(step: int) -> dict[str, Any]:
+    def train_on_batch(step: int) -> dict[str, Any]:
         batch = data.batch(step, config.batch, config.seed)
-        packs, labels = local_packs(run, config, objective, batch), count_labels(batch)
-        loss, norm = train_step(config, step, wrapped, optimizer, scaler, packs, labels)
+        packs, num_label_tokens = local_packs(run, config, objective, batch), count_labels(batch)
+        loss, norm = train_step(config, step, wrapped, optimizer, scaler, packs, num_label_tokens)
         return {"loss": loss, "grad_norm": norm, "tokens": sum(len(e.tokens) for e in batch)}
 
-    def score() -> float:
-        return evaluate(run, config, objective, data, most=256)["val_loss"]
+    def val_loss() -> float:
+        return evaluate(run, config, objective, data, limit=256)["val_loss"]
 
-    if checkpoints.step and wrapped is not objective:
-        # DDP regroups its buckets after its first step, which changes the rounding. So a resumed
-        # run takes one step too, and loading the checkpoint then undoes it.
-        do(1)
+    if checkpoints.step and isinstance(wrapped, DistributedDataParallel):
+        # Warm up DDP's buckets: it regroups them after its first step, which changes the rounding.
+        # StepLoop then loads the checkpoint, which undoes this step.
+        train_on_batch(step=1)
     steps = training.StepLoop(
-        run, config, checkpoints, model, optimizer, scaler, on_checkpoint, bool(config.lora)
+        run, config, checkpoints, hf_model, optimizer, scaler, on_checkpoint, bool(config.lora)
     )
     for step in steps:
         ends_epoch = config.epochs and data.ends_epoch(step, config.batch)
         is_scored = steps.saves or steps.evaluates or ends_epoch
-        steps.finish(**do(step), score=score if is_scored else None)
+        steps.finish(**train_on_batch(step), score=val_loss if is_scored else None)
 
     optimizer.state.clear()  # room for the export
     exported_step = steps.restore_best() if config.export == "best" else config.steps
-    lost = export.write(config, checkpoints.exporting(), files, model, description)
+    staging, shard_bytes = checkpoints.exporting(), config.shard_size * 1e9
+    missing_tensors = export.write(description, hf_model, files, staging, shard_bytes)
     metrics = evaluate(run, config, objective, data) | {
         "exported_step": exported_step,
-        "val_loss_before": before,
+        "val_loss_before": val_loss_before,
         "packed": objective.packs,
-        "parameters": sum(p.numel() for p in model.parameters()),
-        "trainable_parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
+        "parameters": hf_model.num_parameters(),
+        "trainable_parameters": hf_model.num_parameters(only_trainable=True),
         "peak_memory_bytes": training.peak_memory(run.device),
     }
     if rank == 0:
         metrics["tokens_per_second"] = report.speed(run)
     answers = answers_before, before_after.answer(config, objective, data, run.device)
     dist.destroy_process_group()
-    return {"metrics": metrics, "answers": answers, "lost": lost}
+    return {"metrics": metrics, "answers": answers, "missing_tensors": missing_tensors}
 
 
 # %%
@@ -291,7 +295,7 @@ def prove(run: Run, config: Config, source: Pretrained, data: Corpus, resumed: b
 def prepare(run: Run, config: Config) -> tuple[Config, Pretrained, encoding.Encoder, Corpus]:
     assert config.cache
     cache = config.cache
-    name = config.model or str(sample.write_model(cache, config.seed))
+    name = config.model or str(tiny.write_model(cache, config.seed))
     source = pretrained.find(name, weights=not config.dry_run, pinned=training.saved_notes(run))
     longest = getattr(source.text_config, "max_position_embeddings", None) or -1
     if 0 < longest < config.context:
@@ -333,12 +337,16 @@ def main(config: Config | None = None, on_checkpoint: training.OnCheckpoint | No
             "optimizer": config.optimizer,
             "the tokenised data": data.fingerprint,
         }
-        description = export.describe(config, source, encoder.added_template, data.ends)
-        notes = {
-            **huggingface.pin(source.name, source.folder),
-            "chat_template": encoder.added_template,
-            "ends": data.ends,
-        }
+        description = export.describe(
+            source,
+            training.DTYPES[config.precision],
+            (config.data, config.val_data),
+            chat_template=encoder.added_template,
+            ends=data.ends,
+            has_adapter=config.lora > 0,
+        )
+        notes: dict[str, Any] = {"chat_template": encoder.added_template, "ends": data.ends}
+        notes |= huggingface.pin(source.name, source.folder)
         checkpoints = training.open_checkpoints(
             run, config, identity, export=description.names, notes=notes
         )
@@ -349,7 +357,7 @@ def main(config: Config | None = None, on_checkpoint: training.OnCheckpoint | No
         run.metrics.update(result["metrics"])
         before_after.show(config, data, encoder.tokenizer, *result["answers"])
         report.summary(run.metrics, config.steps)
-        run.check(export.IS_WHOLE, result["lost"], equals=0)
+        run.check(export.IS_WHOLE, result["missing_tensors"], equals=0)
         prove(run, config, source, data, resumed)
         run.show(report.curves(run), "loss", "The loss falls, on held-out answers too.")
         run.finish()
@@ -434,17 +442,21 @@ if __name__ == "__main__":
 # A run resumes on any mesh, and ``--batch`` need not divide by the number of ranks. The
 # :doc:`cluster recipes </guides/platforms>` take ``--trainer finetune``. These files hold the rest:
 #
-# .. dropdown:: parallelize.py: sharding and loading
+# .. dropdown:: parallelize.py: building and sharding the model
 #
 #    .. literalinclude:: /examples/finetune/parallelize.py
 #
-# .. dropdown:: packing.py: packs, and attention for each example
+# .. dropdown:: everyrank/huggingface/sharding.py: loading into the shards
 #
-#    .. literalinclude:: /examples/finetune/packing.py
+#    .. literalinclude:: /everyrank/huggingface/sharding.py
 #
-# .. dropdown:: objective.py: the loss, and trying out the model
+# .. dropdown:: everyrank/huggingface/packing.py: packs, and attention for each example
 #
-#    .. literalinclude:: /examples/finetune/objective.py
+#    .. literalinclude:: /everyrank/huggingface/packing.py
+#
+# .. dropdown:: everyrank/huggingface/objective.py: the loss, and probing the model
+#
+#    .. literalinclude:: /everyrank/huggingface/objective.py
 #
 # Limits
 # ------

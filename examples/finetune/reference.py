@@ -7,16 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import lora
-import pretrained
-from corpus import Corpus, Example, count_labels
+from corpus import Corpus
 from everyrank import huggingface, training
+from everyrank.huggingface import lora, pretrained, structure
+from everyrank.huggingface.encoding import Example, count_labels
 from settings import Config
 
 
 def load(folder: Path, device: torch.device) -> Any:
-    auto = huggingface.require("transformers").AutoModelForCausalLM
-    model = auto.from_pretrained(folder, dtype=torch.float32)
+    model = pretrained.load_whole(folder)
     model.config.get_text_config().output_router_logits = False
     return model.to(device)
 
@@ -34,7 +33,7 @@ def mean_loss(model: Any, batch: Sequence[Example], device: torch.device) -> Ten
 
 def new_optimizer(config: Config, model: Any) -> torch.optim.Optimizer:
     """Muon is for the matrices inside the blocks, and AdamW takes the rest."""
-    inside = {p for block in pretrained.blocks(model) for p in block.parameters() if p.dim() == 2}
+    inside = {p for block in structure.blocks(model) for p in block.parameters() if p.dim() == 2}
     return training.new_optimizer(config, model, [p for p in model.parameters() if p not in inside])
 
 
@@ -43,11 +42,11 @@ def first_steps(
 ) -> list[list[float]]:
     """The loss and the gradient's norm of up to three steps, in float32."""
     model = load(source.folder, device)
-    for parameter in pretrained.routers(model):
+    for parameter in structure.routers(model):
         parameter.requires_grad = False
     if config.lora:
-        settings = lora.peft_config(config, source, model)
-        model = huggingface.require("peft").get_peft_model(model, settings).eval()
+        peft_config = lora.peft_config(config, source, model)
+        model = huggingface.require("peft").get_peft_model(model, peft_config).eval()
         for name, p in model.get_base_model().named_parameters():
             if p.requires_grad:
                 p.detach().copy_(lora.initial(name, p.shape, config.seed))

@@ -1,76 +1,15 @@
-"""What the page trains, since it downloads nothing: a tiny model, and questions about Python."""
+"""The page's data, since it downloads nothing: questions about Python's own library."""
 
 import hashlib
 import json
 import re
-import tempfile
 from pathlib import Path
-from typing import Any
 
-import torch
-from safetensors.torch import save
-
-from everyrank import huggingface
 from everyrank.common.files import replacing
 from everyrank.data import text
+from everyrank.huggingface.tiny import write_model as write_model  # gpu-check calls it here
 
-TEMPLATE = (
-    "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
-)
-_SPECIAL = ["<|end|>", "<|system|>", "<|user|>", "<|assistant|>"]
 _DOCUMENTED = re.compile(r'^def ([a-z]\w*)\(.*\):\n +"""([A-Z][ -~]{10,60}\.)(?:"""|\n)', re.M)
-
-
-def new_tokenizer() -> Any:
-    """A token for each byte, and a chat template that marks no generation, as most do not."""
-    transformers = huggingface.require("transformers")
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    inner = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
-    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
-    inner.add_special_tokens(_SPECIAL)
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, eos_token=_SPECIAL[0], chat_template=TEMPLATE
-    )
-
-
-def write_model(cache: Path, seed: int, **sizes: int) -> Path:
-    """A Llama with random weights, in a folder as from the Hub. Ranks may write it at once."""
-    transformers, tokenizer = huggingface.require("transformers"), new_tokenizer()
-    tiny = {
-        "vocab_size": len(tokenizer),
-        "hidden_size": 64,
-        "intermediate_size": 128,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-    }
-    tokens = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
-    config = transformers.LlamaConfig(tie_word_embeddings=True, **tokens, **tiny | sizes)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        model = transformers.LlamaForCausalLM(config)
-    # Under a process group `save_pretrained` writes on rank 0 alone, and each node needs its own.
-    config.architectures, state = [type(model).__name__], model.state_dict()
-    del state["lm_head.weight"]
-    weights = save(state, {"format": "pt"})
-    folder = cache / f"tiny-{_digest(weights + repr(config).encode() + TEMPLATE.encode())}"
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cache) as partial:
-        Path(partial, "model.safetensors").write_bytes(weights)
-        config.save_pretrained(partial)
-        tokenizer.save_pretrained(partial)
-        for path in Path(partial).iterdir():
-            if not (folder / path.name).exists():
-                path.replace(folder / path.name)
-    return folder
-
-
-def _digest(content: bytes) -> str:
-    """A file that is named by what it holds replaces no other."""
-    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def write_data(cache: Path) -> Path:
@@ -84,7 +23,8 @@ def write_data(cache: Path) -> Path:
             ]
             lines.append(json.dumps({"messages": messages}) + "\n")
     content = "".join(lines).encode()
-    path = cache / f"docstrings-{_digest(content)}" / "docstrings.jsonl"
+    digest = hashlib.sha256(content).hexdigest()[:16]  # named so, it replaces no other file
+    path = cache / f"docstrings-{digest}" / "docstrings.jsonl"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial:

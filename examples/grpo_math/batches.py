@@ -19,7 +19,7 @@ BREAK_EVEN = 4096
 
 
 @dataclass(frozen=True)
-class Rows:
+class MicroBatch:
     """The samples of one micro-batch. A row has a prompt, one or more of its samples, then padding.
 
     ``last`` counts the positions from the end of the shortest prompt.
@@ -27,9 +27,9 @@ class Rows:
 
     tokens: Tensor  # [rows, length]: what the model reads
     branches: Tensor | None  # [rows, length]: see models.logits. None with one sample in each row
-    chosen: Tensor  # [rows, last]: the token that came next
+    targets: Tensor  # [rows, last]: the token that came next
     mask: Tensor  # [rows, last]: true at a sample's tokens, with the one that ends it
-    engine: Tensor  # [rows, last]: the engine's log-probabilities
+    engine_logprobs: Tensor  # [rows, last]
     advantages: Tensor  # [rows, last]
 
 
@@ -38,23 +38,24 @@ def micro_batches(
     advantages: Tensor,
     data_rank: int,
     data_ranks: int,
-    most: int,
+    micro_batch_size: int,
     device: torch.device,
     branch: bool = False,
-) -> list[Rows]:
-    """One rank's local batch, ``most`` samples at a time. All ranks get as many micro-batches.
+) -> list[MicroBatch]:
+    """One rank's part of the samples. Every rank gets the same number of micro-batches.
 
     With ``branch``, the samples of one prompt share a row where that is less work.
     """
     episodes = [episode for group in groups for episode in group]
     pairs = list(zip(episodes, advantages.flatten().tolist(), strict=True))
     pairs.sort(key=lambda pair: _length([pair]))  # for less padding
-    if branch := branch and most > 1 and all(len(e.tokens) <= SHORT for e in episodes):
+    branch = branch and micro_batch_size > 1 and all(len(e.tokens) <= SHORT for e in episodes)
+    if branch:
         pairs.sort(key=lambda pair: (len(pair[0].prompt), pair[0].prompt))
     mine, largest = pairs[data_rank::data_ranks], len(pairs[::data_ranks])
     # FSDP's ranks must all take part each time, so one that has run out gets an empty sample.
     empty = [(Episode(episodes[0].prompt, [], [], 0.0), 0.0)]
-    parts = (mine[i : i + most] or empty for i in range(0, largest, most))
+    parts = (mine[i : i + micro_batch_size] or empty for i in range(0, largest, micro_batch_size))
     return [_pad(_arrange(part, branch), device) for part in parts]
 
 
@@ -74,28 +75,30 @@ def _arrange(pairs: Sequence[Scored], branch: bool) -> list[list[Scored]]:
     return min(apart, shared, key=work)
 
 
-def _pad(rows: Sequence[Sequence[Scored]], device: torch.device) -> Rows:
+def _pad(rows: Sequence[Sequence[Scored]], device: torch.device) -> MicroBatch:
     first, length = min(len(row[0][0].prompt) for row in rows) - 1, max(map(_length, rows))
-    table = []  # at each place: a token, its branch, the next, that one's logprob and advantage
+    table = []  # [rows, length] of (token, branch, target, the target's logprob, advantage)
     for row in rows:
         *stem, fork = row[0][0].prompt  # each sample reads the prompt's last token for itself
-        places = [(token, 0, 0, 0.0, 0.0) for token in stem]
+        entries = [(token, 0, 0, 0.0, 0.0) for token in stem]
         for branch, (e, advantage) in enumerate(row, start=1):
             steps = zip([fork, *e.tokens], e.tokens, e.logprobs, strict=False)
-            places += [(read, branch, then, logprob, advantage) for read, then, logprob in steps]
-        table.append(places + [(0, -1, 0, 0.0, 0.0)] * (length - len(places)))
+            entries += [
+                (token, branch, target, logprob, advantage) for token, target, logprob in steps
+            ]
+        table.append(entries + [(0, -1, 0, 0.0, 0.0)] * (length - len(entries)))
     numbers = torch.from_numpy(np.array(table, dtype=np.float64)).to(device)
-    tokens, branches, chosen = numbers[..., :3].long().unbind(-1)
-    return Rows(
+    tokens, branches, targets = numbers[..., :3].long().unbind(-1)
+    return MicroBatch(
         tokens.contiguous(),
         branches if any(len(row) > 1 for row in rows) else None,
-        chosen[:, first:],
+        targets[:, first:],
         branches[:, first:] > 0,
         *numbers[:, first:, 3:].unbind(-1),
     )
 
 
-class Tally:
+class TokenStats:
     """The sum and the largest of some numbers, over the tokens of one rank's samples."""
 
     def __init__(self) -> None:
@@ -111,12 +114,12 @@ class Tally:
 
 
 def combine(
-    tallies: Sequence[dict[str, list[list[float]]]], groups: Groups, worst_gap: bool
+    rank_stats: Sequence[dict[str, list[list[float]]]], groups: Groups, worst_gap: bool
 ) -> dict[str, float]:
     """Means over all tokens. With ``worst_gap``, ``engine_gap`` is the largest instead."""
     result = {}
-    for name in tallies[0]:
-        pairs = torch.tensor([pair for tally in tallies for pair in tally[name]]).double()
+    for name in rank_stats[0]:
+        pairs = torch.tensor([pair for stats in rank_stats for pair in stats[name]]).double()
         worst = worst_gap and name == "engine_gap"
         result[name] = float(
             pairs[:, 1].max() if worst else pairs[:, 0].sum() / count_tokens(groups)

@@ -20,6 +20,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from everyrank.huggingface.pretrained import Pretrained
+
 NAMES = ("torch", "llamacpp", "vllm", "sglang")
 
 
@@ -39,6 +41,12 @@ class Model:
     stop: tuple[int, ...]
     #: The built-in Llama, whose folder has no tokenizer.
     tiny: bool = False
+    #: The config as ``transformers`` reads it. The tiny model has none.
+    hf_config: Any = None
+
+    @property
+    def source(self) -> Pretrained:
+        return Pretrained(str(self.folder), self.folder, self.hf_config)
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 import engine
 import models
 import rewards
 import settings
 import tasks
 from everyrank import Run, huggingface, training
+from everyrank.huggingface import export
 from everyrank.launch import exchange
 from meshes import Layout
 from settings import Config
@@ -32,9 +35,8 @@ class Experiment:
         """What a resumed run must have in common with its checkpoint."""
         config = self.config
         tiny = f"tiny, pretrained for {config.pretrain}"
-        weights = huggingface.fingerprint(self.base.folder, self.base.config)
         return {
-            "the model": weights if config.model else tiny,
+            "the model": self.base.source.fingerprint if config.model else tiny,
             "the data": self.data.fingerprint,
             "batch": config.batch,
             "group": config.group,
@@ -54,6 +56,11 @@ class Experiment:
     def notes(self) -> dict[str, Any]:
         """For the checkpoints, so that a resumed run downloads the model that it began with."""
         return huggingface.pin(self.config.model, self.base.folder) if self.config.model else {}
+
+    def describe_export(self) -> export.Description:
+        """In 16 bits, most of GRPO's small updates would be rounded away."""
+        data = self.config.data, self.config.val_data
+        return export.describe(self.base.source, torch.float32, data)
 
 
 def prepare(run: Run, config: Config) -> Experiment:

@@ -112,9 +112,10 @@ A server can load weights and run its workers' methods, so the machine's other u
 ``--placement split``, the first ranks train and the rest generate. Each side then has its memory to
 itself, and waits while the other works, because every sample comes from the newest weights.
 
-The rest of this page is ``main.py``. ``settings.py`` beside it has the ``Config`` and its presets,
-and importing either runs nothing. Most functions take an ``Experiment``, which holds the config,
-the model as it was before training, the problems and the layout of the ranks.
+The rest of this page is ``main.py``, and the step is its ``train_step``. The data is in
+``problems.py``, the reward in ``rewards.py``, the models in ``models.py`` and ``meshes.py``, and
+the flags in ``settings.py``. Most functions take an ``Experiment``, which holds the config, the
+model as it was before training, the problems and the layout of the ranks.
 """
 
 if __name__ == "__main__":  # before torch, this starts the ranks sooner
@@ -134,14 +135,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 import batches
-import export
 import meshes
 import models
 import report
 import settings
 import sums
-from batches import Rows, Tally
+from batches import MicroBatch, TokenStats
 from everyrank import Run, max_difference, training
+from everyrank.huggingface import export, pretrained, sharding, structure
 from experiment import Experiment, prepare
 from rollouts import Episode, Groups, Rollouts
 from settings import Config
@@ -156,25 +157,27 @@ from settings import Config
 # own at temperature 1, and each forward pass measures how far the two are apart.
 
 
-def advantages_of(groups: Groups) -> Tensor:
+def compute_advantages(groups: Groups) -> Tensor:
     rewards = batches.rewards_of(groups)  # [problems, samples]
     return (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)
 
 
-def log_probabilities(
-    config: Config, model: nn.Module, rows: Rows, tally: Tally | None = None
+def compute_logprobs(
+    config: Config, model: nn.Module, micro_batch: MicroBatch, stats: TokenStats | None = None
 ) -> Tensor:
-    last, chosen = rows.chosen.shape[1], rows.chosen[..., None]
-    with training.mixed_precision(config.precision, rows.tokens.device):
-        logits = models.logits(model, rows.tokens, last, rows.branches)  # [rows, last, vocabulary]
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    scores = (logits / config.temperature).log_softmax(-1)
-    if tally:
+    """Of the sampled tokens. ``stats`` gets the entropy, and the gap to the engine's."""
+    last, targets = micro_batch.targets.shape[1], micro_batch.targets[..., None]
+    with training.mixed_precision(config.precision, targets.device):
+        logits = models.logits(model, micro_batch.tokens, last, micro_batch.branches)
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))  # [rows, last, vocabulary]
+    logprobs = (logits / config.temperature).log_softmax(-1)
+    if stats:
         with torch.no_grad():
-            raw = logits.gather(-1, chosen)[..., 0] - logits.logsumexp(-1)
-            entropy = -(scores.exp() * scores).sum(-1)
-            tally.add(rows.mask, entropy=entropy, engine_gap=(raw - rows.engine).abs())
-    return scores.gather(-1, chosen)[..., 0].where(rows.mask, 0)
+            at_temperature_1 = logits.gather(-1, targets)[..., 0] - logits.logsumexp(-1)
+            engine_gap = (at_temperature_1 - micro_batch.engine_logprobs).abs()
+            entropy = -(logprobs.exp() * logprobs).sum(-1)
+            stats.add(micro_batch.mask, entropy=entropy, engine_gap=engine_gap)
+    return logprobs.gather(-1, targets)[..., 0].where(micro_batch.mask, 0)
 
 
 def token_losses(
@@ -182,20 +185,21 @@ def token_losses(
     logprobs: Tensor,
     old_logprobs: Tensor,
     reference_logprobs: Tensor | None,
-    rows: Rows,
-    tally: Tally,
+    micro_batch: MicroBatch,
+    stats: TokenStats,
 ) -> Tensor:
-    ratio, advantages = (logprobs - old_logprobs).exp(), rows.advantages.to(logprobs.dtype)
+    ratio = (logprobs - old_logprobs).exp()
+    advantages = micro_batch.advantages.to(logprobs.dtype)
     unclipped = ratio * advantages
     clipped = ratio.clamp(1 - config.clip_low, 1 + config.clip_high) * advantages
     losses = -torch.minimum(unclipped, clipped)
     if reference_logprobs is not None:  # a pull towards the model that training started with
-        drift = reference_logprobs - logprobs
-        kl = drift.exp() - drift - 1
+        log_ratio = reference_logprobs - logprobs
+        kl = log_ratio.exp() - log_ratio - 1
         losses = losses + config.kl * kl
-        tally.add(rows.mask, kl=kl)
-    tally.add(rows.mask, loss=losses, clip_share=clipped < unclipped)
-    return losses * rows.mask
+        stats.add(micro_batch.mask, kl=kl)
+    stats.add(micro_batch.mask, loss=losses, clip_share=clipped < unclipped)
+    return losses * micro_batch.mask
 
 
 # %%
@@ -219,35 +223,45 @@ class Trainer:
     scaler: torch.amp.GradScaler
 
 
-def micro_batches_of(experiment: Experiment, groups: Groups, advantages: Tensor) -> list[Rows]:
+def local_micro_batches(
+    experiment: Experiment, groups: Groups, advantages: Tensor
+) -> list[MicroBatch]:
     layout, branch = experiment.layout, models.can_branch(experiment.base)
     data_rank = dist.get_rank() // layout.trainer_tp  # tensor-parallel ranks read the same samples
-    most, device = experiment.config.micro_batch, experiment.run.device
-    return batches.micro_batches(groups, advantages, data_rank, layout.fsdp, most, device, branch)
+    size, device = experiment.config.micro_batch, experiment.run.device
+    return batches.micro_batches(groups, advantages, data_rank, layout.fsdp, size, device, branch)
 
 
 def train_step(
-    experiment: Experiment, trainer: Trainer, lr: float, groups: Groups, tally: Tally
+    experiment: Experiment, trainer: Trainer, lr: float, groups: Groups, stats: TokenStats
 ) -> float:
     """Update the policy, once for each mini-batch. Returns the last gradient's norm."""
     config, fsdp = experiment.config, experiment.layout.fsdp
     policy, optimizer, scaler = trainer.policy, trainer.optimizer, trainer.scaler
     for group in optimizer.param_groups:
         group["lr"] = lr
-    size, score = config.mini_batch, partial(log_probabilities, config)
+    size = config.mini_batch
     mini_batches = [groups[i : i + size] for i in range(0, len(groups), size)]
-    micro_batches = [micro_batches_of(experiment, m, advantages_of(m)) for m in mini_batches]
-    with torch.no_grad():  # the first update's own forward pass gives its old ones for free
-        old_logprobs = [[score(policy, rows, tally) for rows in some] for some in micro_batches[1:]]
+    updates = [local_micro_batches(experiment, m, compute_advantages(m)) for m in mini_batches]
+    # Later updates need log-probabilities from the weights that drew the samples: take them now.
+    with torch.no_grad():
+        old_logprobs = {
+            update: [compute_logprobs(config, policy, m, stats) for m in updates[update]]
+            for update in range(1, len(updates))
+        }
 
-    for update, mini_batch in enumerate(mini_batches):
-        for i, rows in enumerate(micro_batches[update]):
-            new = score(policy, rows, None if update else tally)
-            old = old_logprobs[update - 1][i] if update else new.detach()
-            with torch.no_grad():
-                reference = score(trainer.reference, rows) if trainer.reference else None
-            losses = token_losses(config, new, old, reference, rows, tally)
-            loss = losses.sum() / batches.count_tokens(mini_batch)
+    for update, micro_batches in enumerate(updates):
+        on_policy = update == 0  # the weights are still those that drew the samples
+        num_tokens = batches.count_tokens(mini_batches[update])  # on all ranks
+        for i, micro_batch in enumerate(micro_batches):
+            logprobs = compute_logprobs(config, policy, micro_batch, stats if on_policy else None)
+            old = logprobs.detach() if on_policy else old_logprobs[update][i]
+            reference_logprobs = None
+            if trainer.reference:
+                with torch.no_grad():
+                    reference_logprobs = compute_logprobs(config, trainer.reference, micro_batch)
+            losses = token_losses(config, logprobs, old, reference_logprobs, micro_batch, stats)
+            loss = losses.sum() / num_tokens
             scaler.scale(loss * fsdp).backward()  # FSDP averages, and we want a sum
         scaler.unscale_(optimizer)
         norm = nn.utils.clip_grad_norm_(policy.parameters(), config.clip)  # over all shards
@@ -257,21 +271,35 @@ def train_step(
     return float(norm.full_tensor() if isinstance(norm, DTensor) else norm)
 
 
+# %%
+# The models
+# ----------
+#
+# The policy is in float32. The **reference** is a frozen copy of the model that training starts
+# with, for the KL term. ``load_shards`` builds each with no memory behind it, splits it over the
+# mesh, and then reads the files a block at a time.
+
+
 def new_trainer(
     experiment: Experiment, mesh: DeviceMesh | None, proof: bool = False
 ) -> Trainer | None:
+    """``None`` on a rank that only generates. The proof's trainer has float64 and SGD."""
     config, device = experiment.config, experiment.run.device
     if dist.get_rank() not in experiment.layout.trainers:
         return None
 
-    def build(dtype: torch.dtype, learns: bool) -> nn.Module:
-        model = models.load(experiment.base, torch.float64 if proof else dtype)
-        bf16, compiled = config.precision == "bf16" and not proof, config.compile and not proof
-        recompute = learns and config.activation_checkpointing
-        return meshes.shard(model.requires_grad_(learns), mesh, device, bf16, recompute, compiled)
+    def build(dtype: torch.dtype, requires_grad: bool) -> nn.Module:
+        dtype, bf16 = (torch.float64, False) if proof else (dtype, config.precision == "bf16")
+        model = meshes.load_shards(experiment.base, dtype, mesh, device, requires_grad, bf16)
+        if requires_grad and config.activation_checkpointing:
+            sharding.checkpoint_activations(structure.blocks(model))
+        if config.compile and not proof:
+            for block in structure.blocks(model):
+                block.forward = torch.compile(block.forward, dynamic=True)
+        return model
 
-    policy = build(torch.float32, learns=True)
-    reference = build(training.DTYPES[config.precision], learns=False) if config.kl else None
+    policy = build(torch.float32, requires_grad=True)
+    reference = build(training.DTYPES[config.precision], requires_grad=False) if config.kl else None
     scaler = torch.amp.GradScaler(device.type, enabled=config.precision == "fp16" and not proof)
     if proof:
         return Trainer(policy, reference, torch.optim.SGD(policy.parameters()), scaler)
@@ -302,6 +330,7 @@ def new_trainer(
 def evaluate(
     experiment: Experiment, rollouts: Rollouts, name: str, sampled: bool = True
 ) -> tuple[dict[str, float], Groups]:
+    """The scores, named by a pattern such as ``"{}_before"``, and a batch of greedy samples."""
     config, held_out = experiment.config, experiment.data.held_out
     greedy = rollouts.sample(held_out, 1, temperature=0, step=0)
     scores = {name.format("accuracy"): float((batches.rewards_of(greedy) >= 1).double().mean())}
@@ -322,17 +351,18 @@ def evaluate(
 # checkpoint holds only the policy and its optimizer.
 
 
-def draw(experiment: Experiment, rollouts: Rollouts, step: int) -> Groups:
+def sample_groups(experiment: Experiment, rollouts: Rollouts, step: int) -> Groups:
     config, tasks = experiment.config, experiment.data.train
     start, stop = (step - 1) * config.batch, step * config.batch
     order = training.shuffled(len(tasks), config.seed, start, stop)
     return rollouts.sample([tasks[i] for i in order], config.group, config.temperature, step)
 
 
-def totals(rollouts: Rollouts, tally: Tally, groups: Groups) -> dict[str, float]:
+def gather_stats(rollouts: Rollouts, stats: TokenStats, groups: Groups) -> dict[str, float]:
     layout = rollouts.layout
-    tallies = rollouts.gather(tally.on_cpu())[: len(layout.trainers) : layout.trainer_tp]
-    return batches.combine(tallies, groups, worst_gap=rollouts.config.precision == "fp32")
+    # Tensor-parallel ranks have the same samples, so one of each counts.
+    rank_stats = rollouts.gather(stats.on_cpu())[: len(layout.trainers) : layout.trainer_tp]
+    return batches.combine(rank_stats, groups, worst_gap=rollouts.config.precision == "fp32")
 
 
 def loop(
@@ -348,41 +378,45 @@ def loop(
     shapes = rollouts.gather(policy and {n: p.shape for n, p in policy.named_parameters()})[0]
     weights = partial(meshes.stream, policy, shapes, layout, run.device, dtype)
     rollouts.update_weights(weights())
-    before, first = evaluate(experiment, rollouts, "{}_before")
-    proves = config.prove and not checkpoints.step
-    proof = rehearse(experiment, rollouts, mesh, shapes) if proves else None
+    before, greedy_before = evaluate(experiment, rollouts, "{}_before")
+    proof = None
+    if config.prove and not checkpoints.step:
+        proof = rehearse(experiment, rollouts, mesh, shapes)
 
     scaler = trainer.scaler if trainer else torch.amp.GradScaler(enabled=False)
     steps = training.StepLoop(run, config, checkpoints, policy, optimizer, scaler, on_checkpoint)
-    if checkpoints.step:
+    if checkpoints.step:  # StepLoop has loaded the checkpoint into the policy
         rollouts.update_weights(weights())
     for step in steps:
         training.seed_step(config.seed, step, dist.get_rank(), run.device)
         rollouts.reset_clocks()
-        groups, tally = draw(experiment, rollouts, step), Tally()
+        groups, stats = sample_groups(experiment, rollouts, step), TokenStats()
         with rollouts.timing("train"):
             lr = training.learning_rate(config, step)
-            norm = train_step(experiment, trainer, lr, groups, tally) if trainer else 0.0
-            line: dict[str, Any] = batches.statistics(groups, experiment.base.stop)
-            line |= totals(rollouts, tally, groups)
+            norm = train_step(experiment, trainer, lr, groups, stats) if trainer else 0.0
+            metrics: dict[str, Any] = batches.statistics(groups, experiment.base.stop)
+            metrics |= gather_stats(rollouts, stats, groups)
         rollouts.update_weights(weights())  # without this, the engine samples from the past
-        report.warn_of_gap(step, line["engine_gap"], config.max_gap)
-        line |= {"grad_norm": norm, **rollouts.seconds}
+        report.warn_of_gap(step, metrics["engine_gap"], config.max_gap)
+        metrics |= {"grad_norm": norm, **rollouts.seconds}
         if steps.evaluates:
-            line |= evaluate(experiment, rollouts, "val_{}", sampled=False)[0]
-        steps.finish(torch.tensor(line.pop("loss")), **line)
+            metrics |= evaluate(experiment, rollouts, "val_{}", sampled=False)[0]
+        steps.finish(torch.tensor(metrics.pop("loss")), **metrics)
 
     if policy:
-        export.write(config, checkpoints, experiment.base, policy)
-    (after, last), tally = evaluate(experiment, rollouts, "{}_after"), Tally()
-    with torch.no_grad():  # no step follows the last update, so these samples test it
-        if policy:
-            for rows in micro_batches_of(experiment, last, torch.zeros(len(last))):
-                log_probabilities(config, policy, rows, tally)
+        files = None if experiment.base.tiny else pretrained.Files(experiment.base.source)
+        export.write(experiment.describe_export(), policy, files, checkpoints.exporting())
+    after, greedy_after = evaluate(experiment, rollouts, "{}_after")
+    # No step follows the last update, so these samples compare the engine with the trainer.
+    stats, no_advantages = TokenStats(), torch.zeros(len(greedy_after))
+    if policy:
+        with torch.no_grad():
+            for micro_batch in local_micro_batches(experiment, greedy_after, no_advantages):
+                compute_logprobs(config, policy, micro_batch, stats)
     return report.holdings(policy, rollouts.engine, shapes, layout) | {
         "scores": before | after,
-        "greedy": (first, last),
-        "gap": totals(rollouts, tally, last)["engine_gap"],
+        "greedy": (greedy_before, greedy_after),
+        "gap": gather_stats(rollouts, stats, greedy_after)["engine_gap"],
         "proof": proof,
         # Only rank 0's node is sure to have the log.
         "log": list(training.read_metrics(run.out)) if dist.get_rank() == 0 else [],
@@ -421,12 +455,12 @@ def rehearse(
 ) -> Any:
     groups = [
         [replace(episode, reward=episode.reward + 2 * (i % 3)) for i, episode in enumerate(group)]
-        for group in draw(experiment, rollouts, step=1)
+        for group in sample_groups(experiment, rollouts, step=1)
     ]
     trainer, norms = new_trainer(experiment, mesh, proof=True), []
     if trainer:
         for _ in range(PROOF_ROUNDS):
-            norms.append(train_step(experiment, trainer, PROOF_LR, groups, Tally()))
+            norms.append(train_step(experiment, trainer, PROOF_LR, groups, TokenStats()))
     policy = trainer.policy if trainer else None
     stream = meshes.stream(policy, shapes, experiment.layout, experiment.run.device, torch.float64)
     weights = {name: whole.to("cpu", copy=True) for name, whole in stream if dist.get_rank() == 0}
@@ -461,11 +495,12 @@ def one_process(experiment: Experiment, groups: Groups) -> tuple[dict[str, Tenso
             tokens = sum(len(episode.tokens) for g in part for episode in groups[g])
             for g, i, advantage in samples_of(groups, part):
                 new = sample_logprobs(model, groups[g][i], config.temperature)
-                ratio, drift = (new - old[g][i]).exp(), reference[g][i] - new
-                bound = (
-                    {"max": 1 + config.clip_high} if advantage > 0 else {"min": 1 - config.clip_low}
-                )
-                loss = config.kl * (drift.exp() - drift - 1) - advantage * ratio.clamp(**bound)
+                ratio, log_ratio = (new - old[g][i]).exp(), reference[g][i] - new
+                if advantage > 0:
+                    ratio = ratio.clamp(max=1 + config.clip_high)
+                else:
+                    ratio = ratio.clamp(min=1 - config.clip_low)
+                loss = config.kl * (log_ratio.exp() - log_ratio - 1) - advantage * ratio
                 (loss.sum() / tokens).backward()
             norm = nn.utils.clip_grad_norm_(model.parameters(), config.clip)
             optimizer.step()
@@ -546,7 +581,7 @@ def main(config: Config | None = None, on_checkpoint: training.OnCheckpoint | No
             config,
             experiment.identity,
             settings=experiment.reward_code,
-            export=export.small_files(config, experiment.base),
+            export=experiment.describe_export().names if config.model else ["config.json"],
             notes=experiment.notes,
         )
         if not config.model:
@@ -598,9 +633,9 @@ if __name__ == "__main__":
 #        --trainer-mesh 8,1 --rollout-mesh 8,1 --engine vllm --server /opt/vllm/bin/vllm \
 #        --data /shared/deepscaler.json --timeout 7200 --out /shared/run
 #
-# At the start, each rank reads the whole model into the host's memory, and moves its shard to its
-# GPU. A run resumes on any mesh, placement or engine. An engine that dies ends the run with its own
-# error message, and the same command carries on from the newest checkpoint.
+# A trainer loads only its own shards. Rank 0 holds the whole model once, to write the export. A
+# run resumes on any mesh, placement or engine. An engine that dies ends the run with its own error
+# message, and the same command carries on from the newest checkpoint.
 #
 # .. dropdown:: engine.py: what an engine must do
 #

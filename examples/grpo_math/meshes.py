@@ -1,7 +1,7 @@
 """Which ranks train and which generate, how each side splits the model, and how weights cross."""
 
-import functools
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,12 +14,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, distribute_module
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from torch.utils.checkpoint import checkpoint
 
 import models
+from engine import Model
+from everyrank.huggingface import sharding
 
 #: The families whose modules have the names below, so that tensor parallelism can split them.
 SPLITTABLE = ("llama", "qwen2")
+#: Split by output features (``ColwiseParallel``), and by input features (``RowwiseParallel``).
 BY_OUTPUT = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 BY_INPUT = ("o_proj", "down_proj")
 
@@ -41,7 +43,7 @@ class Layout:
     @property
     def replicas(self) -> list[range]:
         """The ranks of each copy of the engine."""
-        first, tp = len(self.trainers) * self.split, self.rollout_tp
+        first, tp = len(self.trainers) if self.split else 0, self.rollout_tp
         return [range(first + i * tp, first + (i + 1) * tp) for i in range(self.dp)]
 
 
@@ -66,28 +68,27 @@ def trainer_mesh(layout: Layout, device: torch.device, timeout: timedelta) -> De
     return mesh
 
 
-def shard(
-    model: nn.Module,
+def load_shards(
+    base: Model,
+    dtype: torch.dtype,
     mesh: DeviceMesh | None,
     device: torch.device,
+    requires_grad: bool = True,
     bf16: bool = False,
-    recompute: bool = False,
-    compiled: bool = False,
 ) -> nn.Module:
-    """Move this rank's shard of a model from the CPU to its device."""
-    if mesh is not None and mesh["tp"].size() > 1:
-        _split_matrices(model, mesh["tp"])
-    for block in models.blocks(model):
-        if recompute:
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-        if compiled:
-            block.forward = torch.compile(block.forward, dynamic=True)
-    if mesh is None:
-        return model.to(device)
-    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if bf16 else MixedPrecisionPolicy()
-    for module in (*models.blocks(model), model):
-        # By default the root stays whole after a forward pass, and some have no backward pass.
-        fully_shard(module, mesh=mesh["fsdp"], mp_policy=policy, reshard_after_forward=True)
+    """The model, with only this rank's shards in memory. The files are read a block at a time."""
+    model = models.skeleton(base, dtype).requires_grad_(requires_grad)
+    if mesh is not None:
+        if mesh["tp"].size() > 1:
+            _split_matrices(model, mesh["tp"])
+        precision = MixedPrecisionPolicy()
+        if bf16:
+            precision = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32)
+        for unit in (*sharding.fsdp_units(model), model):
+            # By default the root stays whole after a forward pass, and some have no backward pass.
+            fully_shard(unit, mesh=mesh["fsdp"], mp_policy=precision, reshard_after_forward=True)
+    sharding.allocate(model, device, device)
+    sharding.fill(model, models.read_weights(base))
     return model
 
 
@@ -104,7 +105,7 @@ def _split_matrices(model: Any, mesh: DeviceMesh) -> None:
             style = ColwiseParallel() if name.endswith(BY_OUTPUT) else RowwiseParallel()
             parallelize_module(module, mesh, style, src_data_rank=None)
         elif list(module.parameters(recurse=False)):
-            # Copies, but on the same mesh: clipping and fused optimizers refuse a mix of meshes.
+            # Replicate it on the same mesh: clipping and fused optimizers refuse a mix of meshes.
             distribute_module(module, mesh, None, enter, leave)
     if tied:
         model.lm_head.weight = model.model.embed_tokens.weight
@@ -118,20 +119,19 @@ def stream(
     dtype: torch.dtype,
 ) -> Iterator[tuple[str, Tensor]]:
     """Each of the trainer's parameters, whole, on every rank. Each overwrites the one before."""
-    buffer = torch.empty(
-        max(shape.numel() for shape in shapes.values()), dtype=dtype, device=device
-    )
-    mine = dict(policy.named_parameters()) if policy else {}
-    row, column = divmod(dist.get_rank(), layout.trainer_tp)
+    largest = max(shape.numel() for shape in shapes.values())
+    buffer = torch.empty(largest, dtype=dtype, device=device)
+    parameters = dict(policy.named_parameters()) if policy else {}
+    fsdp_rank, tp_rank = divmod(dist.get_rank(), layout.trainer_tp)
     for name, shape in shapes.items():
-        whole = place = buffer[: shape.numel()].view(shape).zero_()
-        dim = split_dim(name)
-        if name in mine and (dim is not None or column == 0):  # of several copies, one is enough
-            if dim is not None:
-                place = whole.chunk(layout.trainer_tp, dim)[column]
-            part = local(mine[name]).detach()
-            first = row * -(-len(place) // layout.fsdp)  # FSDP deals out rows, rounding up
-            place[first : first + len(part)] = part
+        whole = buffer[: shape.numel()].view(shape).zero_()
+        tp_dim = split_dim(name)
+        # A parameter that TP does not split is on every TP rank, and only the first sends it.
+        if name in parameters and (tp_dim is not None or tp_rank == 0):
+            tp_part = whole if tp_dim is None else whole.chunk(layout.trainer_tp, tp_dim)[tp_rank]
+            shard = local(parameters[name]).detach()
+            first_row = fsdp_rank * math.ceil(len(tp_part) / layout.fsdp)
+            tp_part[first_row : first_row + len(shard)] = shard
         dist.all_reduce(whole)  # each element comes from one rank, and is zero on the others
         yield name, whole
 

@@ -1,8 +1,7 @@
 """The tiny Llama, and Hugging Face models. Only the latter import ``transformers``."""
 
 import json
-import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,10 @@ from torch import Tensor, nn
 
 from engine import Model
 from everyrank import BadInput, huggingface
+from everyrank.common.files import replacing
 from everyrank.data.messages import Turn
+from everyrank.huggingface import encoding, pretrained, structure
+from everyrank.huggingface.template import render
 from everyrank.models import Llama, LlamaConfig
 
 #: The tiny model's tokens. The first ends a sample, and the last stands for any other word.
@@ -65,13 +67,10 @@ def tiny_in(folder: Path) -> Model:
 def write_tiny(folder: Path, weights: dict[str, Tensor] | None = None, seed: int = 0) -> Model:
     """A model folder, with random weights by default. Several ranks may write it at once."""
     folder.mkdir(parents=True, exist_ok=True)
-    for name, content in {
-        "config.json": json.dumps(TINY_CONFIG, indent=2).encode(),
-        "model.safetensors": save(weights or new_tiny(seed).state_dict(), {"format": "pt"}),
-    }.items():
-        partial = folder / f".{secrets.token_hex(8)}"
-        partial.write_bytes(content)
-        partial.replace(folder / name)
+    with replacing(folder / "config.json") as partial:
+        partial.write_text(json.dumps(TINY_CONFIG, indent=2), "utf-8")
+    with replacing(folder / "model.safetensors") as partial:
+        partial.write_bytes(save(weights or new_tiny(seed).state_dict(), {"format": "pt"}))
     return tiny_in(folder)
 
 
@@ -81,45 +80,51 @@ def find(name: str, pinned: Mapping[str, Any] | None = None) -> Model:
     config = huggingface.read_config(folder, name)
     if config.get("everyrank_tiny"):
         return tiny_in(folder)
-    transformers, described = _transformers(), huggingface.causal_config(folder, name)
-    try:
-        ends = [getattr(described.get_text_config(), "eos_token_id", None)]
-        if (folder / "generation_config.json").exists():
-            ends.append(transformers.GenerationConfig.from_pretrained(folder).eos_token_id)
-        if any(folder.glob("tokenizer*")):
-            ends.append(Chat(folder).inner.eos_token_id)
-    except (OSError, ValueError) as error:
-        raise BadInput(f"--model {name}: {huggingface.first_line(error)}") from None
-    stop = {token for end in ends for token in (end if isinstance(end, list) else [end])}
-    return Model(folder, config, tuple(sorted(token for token in stop if token is not None)))
+    source = pretrained.in_folder(folder, name)
+    ends = [getattr(source.text_config, "eos_token_id", None)]
+    if (folder / pretrained.GENERATION).exists():
+        try:
+            generation = huggingface.require("transformers").GenerationConfig.from_pretrained(
+                folder
+            )
+        except (OSError, ValueError) as error:
+            raise BadInput(f"--model {name}: {huggingface.first_line(error)}") from None
+        ends.append(generation.eos_token_id)
+    if encoding.has_tokenizer(source):
+        ends.append(encoding.load_tokenizer(source).eos_token_id)
+    stop = {token for end in ends for token in (end if isinstance(end, list) else [end])} - {None}
+    return Model(folder, config, tuple(sorted(stop)), hf_config=source.config)
 
 
-def _transformers() -> Any:
-    return huggingface.require("transformers")
+def skeleton(model: Model, dtype: torch.dtype) -> nn.Module:
+    """With no memory behind its parameters, to be split before its weights are copied in."""
+    if model.tiny:
+        with torch.device("meta"):
+            return Tiny().to(dtype).eval()
+    return pretrained.skeleton(model.source, dtype, **_implementations(model, dtype))
+
+
+def read_weights(model: Model) -> Iterable[tuple[str, Tensor]]:
+    """Its tensors, whole. Those of a Hugging Face model are read a block at a time."""
+    if model.tiny:
+        return load_file(model.folder / "model.safetensors").items()
+    return pretrained.Files(model.source).read()
 
 
 def load(model: Model, dtype: torch.dtype = torch.float32) -> nn.Module:
-    """On the CPU. Dropout is off, or the trainer would score another model than the engine ran."""
-    if model.tiny:
-        with torch.device("meta"):
-            tiny = Tiny()
-        tiny.load_state_dict(load_file(model.folder / "model.safetensors"), assign=True)
-        return tiny.to(dtype).eval()
-    kind = _transformers().AutoModelForCausalLM
+    """All of it, on the CPU. Dropout is off, so that the trainer and the engine agree."""
+    if not model.tiny:
+        return pretrained.load_whole(model.folder, dtype, **_implementations(model, dtype))
+    tiny = skeleton(model, dtype)
+    tiny.load_state_dict(dict(read_weights(model)), assign=True)
+    return tiny.to(dtype)
+
+
+def _implementations(model: Model, dtype: torch.dtype) -> dict[str, str]:
     options = {"attn_implementation": "sdpa"} if can_branch(model) else {}  # for a mask of booleans
     if dtype == torch.float64:  # as in the proof. The fast kernel for experts does not take it
         options["experts_implementation"] = "eager"
-    module = kind.from_pretrained(model.folder, dtype=dtype, trust_remote_code=False, **options)
-    module.register_state_dict_post_hook(_drop_tied_copies)
-    return module.eval()
-
-
-def _drop_tied_copies(module: nn.Module, state: dict[str, Tensor], *_: object) -> None:
-    """A file of safetensors holds a tied weight once."""
-    first = dict(module.named_parameters())
-    for name, _parameter in module.named_parameters(remove_duplicate=False):
-        if name not in first:
-            del state[name]
+    return options
 
 
 def can_branch(model: Model) -> bool:
@@ -146,19 +151,14 @@ def logits(
     return module(input_ids=tokens, use_cache=False, logits_to_keep=last, **tree).logits[:, -last:]
 
 
-def blocks(module: nn.Module) -> list[nn.Module]:
-    """The model's layers: what its outermost lists of modules hold."""
-    if isinstance(module, nn.ModuleList | nn.ModuleDict):
-        return list(module.children())
-    return [block for child in module.children() for block in blocks(child)]
-
-
 def outside_blocks(module: nn.Module) -> list[nn.Parameter]:
-    inside = {id(parameter) for block in blocks(module) for parameter in block.parameters()}
-    return [parameter for parameter in module.parameters() if id(parameter) not in inside]
+    inside = {p for block in structure.blocks(module) for p in block.parameters()}
+    return [p for p in module.parameters() if p not in inside]
 
 
 class Words:
+    """The tiny model's tokenizer."""
+
     template = None
 
     def __init__(self) -> None:
@@ -178,8 +178,8 @@ def _joined(turns: Sequence[Turn], question: str) -> str:
 class Chat:
     """A Hugging Face tokenizer. A question is the user's turn, if there is a chat template."""
 
-    def __init__(self, folder: Path) -> None:
-        self.inner = _transformers().AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    def __init__(self, model: Model) -> None:
+        self.inner = encoding.load_tokenizer(model.source)
         self.template = self.inner.chat_template
 
     def encode(self, question: str, turns: Sequence[Turn] = ()) -> tuple[int, ...]:
@@ -187,12 +187,7 @@ class Chat:
             return tuple(self.inner.encode(_joined(turns, question)))
         chat = [turn.message() for turn in (*turns, Turn("user", question))]
         try:
-            text = self.inner.apply_chat_template(
-                chat,
-                add_generation_prompt=True,
-                tokenize=False,
-                chat_template=huggingface.with_fixed_date(self.inner.get_chat_template()),
-            )
+            text = render(self.inner, chat, {}, prompt=True)
         except TemplateError as error:
             raise BadInput(f"the model's chat template refuses {question!r:.80}: {error}") from None
         return tuple(self.inner.encode(text, add_special_tokens=False))  # the template has them
@@ -205,6 +200,4 @@ Tokenizer = Words | Chat
 
 
 def tokenizer(model: Model) -> Tokenizer:
-    if not model.tiny and not any(model.folder.glob("tokenizer*")):
-        raise BadInput(f"--model {model.folder} has no tokenizer.")
-    return Words() if model.tiny else Chat(model.folder)
+    return Words() if model.tiny else Chat(model)

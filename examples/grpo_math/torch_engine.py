@@ -17,6 +17,7 @@ from torch import Tensor, nn
 import meshes
 import models
 from engine import Model, Request, Sample, Setup
+from everyrank.huggingface import sharding
 
 
 def require(model: Model, tp: int, server: str | None) -> None:
@@ -33,18 +34,26 @@ class TorchEngine:
         self.index = dist.get_rank(self.group) if self.group else 0
         self.device = setup.devices[self.index]
         self.stop = torch.tensor(setup.model.stop, dtype=torch.long, device=self.device)
-        self.model = models.load(setup.model, setup.dtype).requires_grad_(False)
         if self.group:
-            # With no gradients to think of, tensor parallelism is a slice and a sum.
-            for name, parameter in self.model.named_parameters():
-                parameter.data = self._my_part(name, parameter.data).clone()
-            for name, module in self.model.named_modules():
-                if name.endswith(meshes.BY_INPUT):
-                    module.register_forward_hook(self._add_up)
-        self.model.to(self.device)
+            self.model = self._load_my_part(setup)
+        else:
+            self.model = models.load(setup.model, setup.dtype).requires_grad_(False).to(self.device)
         self.decoder: type[_Decoder] = _TinyDecoder
         if not setup.model.tiny:
             self.decoder = _CachedDecoder if _cache_keyword(self.model) else _Decoder
+
+    def _load_my_part(self, setup: Setup) -> nn.Module:
+        """With no gradients to think of, tensor parallelism is a slice and a sum."""
+        model = models.skeleton(setup.model, setup.dtype).requires_grad_(False)
+        for name, parameter in model.named_parameters():
+            parameter.data = self._my_part(name, parameter.data).contiguous()
+        for name, module in model.named_modules():
+            if name.endswith(meshes.BY_INPUT):
+                module.register_forward_hook(self._add_up)
+        sharding.allocate(model, self.device, self.device)
+        parts = ((name, self._my_part(name, t)) for name, t in models.read_weights(setup.model))
+        sharding.fill(model, parts)
+        return model
 
     def _my_part(self, name: str, whole: Tensor) -> Tensor:
         if self.tp > 1 and name.removesuffix(".bias").endswith(meshes.BY_INPUT):
@@ -78,29 +87,27 @@ class TorchEngine:
                 for r in requests
             ]
         ).to(self.device)
-        tokens, logprobs = (
-            torch.full_like(uniforms, -1, dtype=torch.long),
-            torch.zeros_like(uniforms),
-        )
+        tokens = torch.full_like(uniforms, -1, dtype=torch.long)  # [samples, max_tokens]
+        logprobs = torch.zeros_like(uniforms)
         decoder = self.decoder(self.model, self.device)
-        logits = decoder.read([request.prompt for request in requests])
+        logits = decoder.prefill([request.prompt for request in requests])
         counts = torch.tensor([request.count for request in requests], device=self.device)
         copies = torch.repeat_interleave(counts)  # each sample's prompt
         decoder.keep(copies)
         logits, live = logits[copies], torch.arange(len(uniforms), device=self.device)
         for position in range(max_tokens):
-            scores = logits.float().log_softmax(-1)
-            chosen = _draw(scores, temperature, uniforms[live, position])
+            all_logprobs = logits.float().log_softmax(-1)
+            chosen = _draw(all_logprobs, temperature, uniforms[live, position])
             if self.group:  # a GPU's running sums may round differently from its neighbour's
                 dist.broadcast(chosen, group=self.group, group_src=0)
             tokens[live, position] = chosen
-            logprobs[live, position] = scores.gather(1, chosen[:, None])[:, 0]
-            going = (~torch.isin(chosen, self.stop)).nonzero()[:, 0]
-            if not len(going) or position == max_tokens - 1:
+            logprobs[live, position] = all_logprobs.gather(1, chosen[:, None])[:, 0]
+            unfinished = (~torch.isin(chosen, self.stop)).nonzero()[:, 0]
+            if not len(unfinished) or position == max_tokens - 1:
                 break
-            if len(going) < len(live):
-                decoder.keep(going)
-                live, chosen = live[going], chosen[going]
+            if len(unfinished) < len(live):
+                decoder.keep(unfinished)
+                live, chosen = live[unfinished], chosen[unfinished]
             logits = decoder.step(chosen)
         rows = zip(tokens.tolist(), logprobs.tolist(), (tokens >= 0).sum(1).tolist(), strict=True)
         samples = (Sample(ids[:length], numbers[:length]) for ids, numbers, length in rows)
@@ -110,12 +117,12 @@ class TorchEngine:
         """There is nothing to stop."""
 
 
-def _draw(scores: Tensor, temperature: float, uniforms: Tensor) -> Tensor:
+def _draw(all_logprobs: Tensor, temperature: float, uniforms: Tensor) -> Tensor:
     if temperature == 0:
-        return scores.argmax(-1)
-    running = (scores / temperature).softmax(-1).cumsum(-1)
+        return all_logprobs.argmax(-1)
+    running = (all_logprobs / temperature).softmax(-1).cumsum(-1)
     chosen = torch.searchsorted(running, uniforms[:, None] * running[:, -1:], right=True)
-    return chosen[:, 0].clamp(max=scores.shape[-1] - 1)
+    return chosen[:, 0].clamp(max=all_logprobs.shape[-1] - 1)
 
 
 def _cache_keyword(model: nn.Module) -> str | None:
@@ -131,7 +138,7 @@ class _Decoder:
     def __init__(self, model: Any, device: torch.device) -> None:
         self.model, self.device = model, device
 
-    def read(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         self.texts = prompts
         longest = max(map(len, prompts))
         tokens = torch.tensor([[*p, *[0] * (longest - len(p))] for p in prompts])
@@ -143,34 +150,35 @@ class _Decoder:
         self.texts = [self.texts[row] for row in rows.tolist()]
 
     def step(self, tokens: Tensor) -> Tensor:
-        return self.read([[*text, t] for text, t in zip(self.texts, tokens.tolist(), strict=True)])
+        pairs = zip(self.texts, tokens.tolist(), strict=True)
+        return self.prefill([[*text, token] for text, token in pairs])
 
 
 class _CachedDecoder(_Decoder):
     """Prompts are padded on the left, so that every row's next token has the same place."""
 
-    def read(self, prompts: Sequence[Sequence[int]]) -> Tensor:
+    def prefill(self, prompts: Sequence[Sequence[int]]) -> Tensor:
         longest = max(map(len, prompts))
         tokens = torch.tensor([[*[-1] * (longest - len(p)), *p] for p in prompts]).to(self.device)
-        self.real = tokens >= 0  # [rows, length]
+        self.mask = tokens >= 0  # [rows, length]: false at the padding
         self.cache: Any = None
         self.keyword = str(_cache_keyword(self.model))
         return self._forward(tokens.clamp(min=0))
 
     def keep(self, rows: Tensor) -> None:
-        self.real = self.real[rows]
+        self.mask = self.mask[rows]
         self.cache.reorder_cache(rows)
 
     def step(self, tokens: Tensor) -> Tensor:
-        self.real = F.pad(self.real, (0, 1), value=True)
+        self.mask = F.pad(self.mask, (0, 1), value=True)
         return self._forward(tokens[:, None])
 
     def _forward(self, tokens: Tensor) -> Tensor:
         cache = {self.keyword: self.cache}  # its name differs by model
         output = self.model(
             input_ids=tokens,
-            attention_mask=self.real.long(),
-            position_ids=(self.real.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :],
+            attention_mask=self.mask.long(),
+            position_ids=(self.mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :],
             use_cache=True,
             logits_to_keep=1,
             **cache,
@@ -183,14 +191,14 @@ class _TinyDecoder(_CachedDecoder):
     """Rotary attention sees only distances, so padding may shift a row's positions."""
 
     def keep(self, rows: Tensor) -> None:
-        self.real = self.real[rows]
+        self.mask = self.mask[rows]
         self.cache = {layer: (k[rows], v[rows]) for layer, (k, v) in self.cache.items()}
 
     def _forward(self, tokens: Tensor) -> Tensor:
-        seen = torch.arange(self.real.shape[1], device=self.device)
+        seen = torch.arange(self.mask.shape[1], device=self.device)
         new = seen[-tokens.shape[1] :, None]
         # [rows, 1, new, seen]. Padding attends to itself, so that no row of the mask is empty.
-        mask = (self.real[:, None, None] & (seen <= new)) | (seen == new)
+        mask = (self.mask[:, None, None] & (seen <= new)) | (seen == new)
         self.cache = self.cache or {}
         for name, layer in self.model.model.layers.items():
             layer.self_attn.attend = functools.partial(self._attend, name, mask)

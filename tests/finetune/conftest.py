@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from everyrank.huggingface import encoding, pretrained, tiny
 from tests import harness
 from tests.finetune.models import NAME, write_rows
 
@@ -13,14 +14,14 @@ class Reader:
     def __init__(self, folder):
         self.folder = folder
         with harness.inside(harness.catalog.find(NAME)):
-            names = ("corpus", "encoding", "pretrained", "sample", "settings")
+            names = ("corpus", "settings")
             self.ours = SimpleNamespace(**{name: __import__(name) for name in names})
 
     def __call__(self, data, template="", model=None, source=None, bos=None, **changes):
         ours = self.ours
         if model:
-            source = ours.pretrained.find(model, weights=False)
-        self.encoder = encoder = ours.encoding.Encoder(source or self._tiny(template, bos))
+            source = pretrained.find(model, weights=False)
+        self.encoder = encoder = encoding.Encoder(source or self._tiny(template, bos))
         path = write_rows(self.folder / "rows.jsonl", data) if isinstance(data, list) else data
         config = replace(ours.settings.DEMO, cache=self.folder / "cache", **changes)
         found = ours.corpus.prepare(config, encoder, len(encoder.tokenizer), path)
@@ -33,7 +34,7 @@ class Reader:
 
     def _tiny(self, template, bos):
         """``None`` is no template, and "" the demo's."""
-        tokenizer = self.ours.sample.new_tokenizer()
+        tokenizer = tiny.new_tokenizer()
         if template != "":
             tokenizer.chat_template = template
         if bos:

@@ -4,8 +4,9 @@ import json
 import random
 
 import torch
+from safetensors.torch import load_file
 
-from tests import harness
+from everyrank.huggingface import tiny
 
 NAME, SMOLLM2 = "finetune", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
@@ -57,13 +58,17 @@ def new_config(kind, vocabulary, **changes):
 def write(folder, kind, **changes):
     import transformers
 
-    tokenizer = harness.sibling(NAME, "sample").new_tokenizer()
+    tokenizer = tiny.new_tokenizer()
     torch.manual_seed(0)
     config = new_config(kind, len(tokenizer), **changes)
     model = transformers.AutoModelForCausalLM.from_config(config)
     model.save_pretrained(folder, max_shard_size="40kB")
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def weights(folder):
+    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
 
 
 def turns(*texts):

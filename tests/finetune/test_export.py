@@ -8,20 +8,19 @@ from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from everyrank import BadInput, huggingface, max_difference, training
+from everyrank.huggingface import export, tiny
 from tests import harness
 from tests.finetune import models
-from tests.finetune.models import NAME
+from tests.finetune.models import NAME, weights
 from tests.trainers import runs
 
 RELEASED = Path(__file__).parents[1] / "released" / NAME
+FULL = pytest.mark.full
 SECRET = "PRIVATE"
-
-
-def weights(folder):
-    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+pytestmark = pytest.mark.xdist_group("finetune export")
 
 
 def metrics(out):
@@ -87,9 +86,7 @@ def test_out_is_safe_to_publish_and_the_terminal_has_the_answers(overfitted):
     assert "\n  after " in said
 
 
-@pytest.mark.parametrize(
-    "name", ["adapter/adapter_config.json", "config.json", "tokenizer.json", "metrics.jsonl"]
-)
+@pytest.mark.parametrize("name", ["adapter/adapter_config.json", "config.json", "tokenizer.json"])
 def test_a_first_run_that_would_replace_a_file_is_refused_before_any_rank(name, tmp_path):
     (tmp_path / name).parent.mkdir(exist_ok=True)
     (tmp_path / name).write_text("mine")
@@ -122,7 +119,7 @@ def write_qwen3_5(folder):
     """It also takes images, and ``AutoModelForCausalLM`` builds only its part for text."""
     import transformers
 
-    tokenizer = harness.sibling(NAME, "sample").new_tokenizer()
+    tokenizer = tiny.new_tokenizer()
     text = models.CONFIGS["qwen3"] | {
         "vocab_size": len(tokenizer),
         "layer_types": ["full_attention"] * 2,
@@ -152,12 +149,13 @@ def write_gpt2_as_published(folder):
     ("write", "flags", "untrained"),
     [
         (write_qwen3_5, ("--lora", 0), "visual"),
-        pytest.param(write_qwen3_5, ("--lora", 2), "norm", marks=pytest.mark.full),
-        pytest.param(write_gpt2_as_published, ("--lora", 2), "attn.bias", marks=pytest.mark.full),
-        pytest.param(lambda f: models.write(f, "gemma3"), (), "vision", marks=pytest.mark.full),
-        pytest.param(lambda f: models.write(f, "mixtral"), (), ".gate.", marks=pytest.mark.full),
+        pytest.param(write_gpt2_as_published, ("--lora", 2), "attn.bias", marks=FULL),
+        pytest.param(
+            lambda f: models.write(f, "gemma3"), ("--fsdp", 2, "--nproc", 2), "vision", marks=FULL
+        ),
+        pytest.param(lambda f: models.write(f, "mixtral"), ("--nproc", 2), ".gate.", marks=FULL),
     ],
-    ids=["Qwen3.5", "Qwen3.5 with LoRA", "GPT-2", "Gemma 3", "Mixtral's routers"],
+    ids=["Qwen3.5", "GPT-2 with LoRA", "Gemma 3", "Mixtral's routers"],
 )
 def test_what_was_not_trained_is_carried_over_bit_for_bit(write, flags, untrained, tmp_path):
     write(model := tmp_path / "model")
@@ -173,35 +171,28 @@ def test_what_was_not_trained_is_carried_over_bit_for_bit(write, flags, untraine
     assert configs[1]["architectures"] == configs[0]["architectures"]
 
 
-@pytest.mark.full
+@FULL
 def test_a_synced_run_exports_its_best_step_too(overfitted, tmp_path):
     first, flags, _ = overfitted
     harness.run(NAME, tmp_path, *flags, "--synced-out", "--no-prove")
     assert max_difference(weights(tmp_path), weights(first)) == 0
 
 
-@pytest.mark.full
+@FULL
 def test_a_resumed_run_exports_the_best_step_from_before_it_stopped(overfitted, tmp_path):
     first, flags, _ = overfitted
     harness.run(NAME, out := runs.cut_back(first, tmp_path / "out", 16), *flags)
     runs.assert_identical(out, first)
 
 
+@FULL
 def test_a_resume_downloads_the_revision_that_the_run_began_with(overfitted, tmp_path):
     import huggingface_hub
 
     _, flags, _ = overfitted
     snapshot = shutil.copytree(flags[1], tmp_path / "snapshots/0123abcd")
-    given = (
-        *flags[2:6],
-        "--model",
-        "someone/model",
-        "--nproc",
-        1,
-        "--no-prove",
-        "--show-answers",
-        0,
-    )
+    given = (*flags[2:6], "--model", "someone/model", "--nproc", 1)
+    given += ("--no-prove", "--show-answers", 0)
     with mock.patch.object(huggingface_hub, "snapshot_download", return_value=snapshot) as download:
         for steps in (1, 2):
             harness.run(NAME, tmp_path / "out", *given, "--steps", steps)
@@ -221,7 +212,7 @@ def test_a_gated_model_is_refused_with_what_to_do():
 
 def test_a_source_that_was_trained_here_passes_on_its_model_and_not_its_run(overfitted):
     out, _, _ = overfitted
-    assert set(os.listdir(out)) - set(huggingface.small_files(out)) == {
+    assert set(os.listdir(out)) - set(export.small_files(out)) == {
         *(".everyrank-files.json", ".lock", "checkpoints", "logs", "loss.svg"),
         *("metrics.jsonl", "model.safetensors", "run.json"),
     }

@@ -1,10 +1,13 @@
 """Which tokens the loss covers, for each kind of row and of chat template."""
 
 import csv
+import shutil
+from pathlib import Path
 
 import pytest
 
 from everyrank import BadInput
+from everyrank.huggingface import encoding
 from tests import outside
 from tests.finetune import models
 from tests.finetune.models import turns, write_rows
@@ -186,6 +189,20 @@ def test_an_epoch_has_every_example_that_is_not_held_out_once(count, read):
     held_out = [example for batch in data.held_out(4) for example in batch]
     epoch = data.batch(1, data.training_size, seed=0)
     assert sorted(len(example.tokens) - 2 for example in epoch + held_out) == list(range(count))
+
+
+def test_the_cache_is_keyed_by_the_code_that_labels_the_tokens(read, tmp_path, monkeypatch):
+    package = shutil.copytree(Path(encoding.__file__).parent, tmp_path / "package")
+    monkeypatch.setattr(encoding, "__file__", str(package / "encoding.py"))
+
+    def cache_entries():
+        read(rows)
+        return len(list(tmp_path.glob("cache/*.json")))
+
+    rows = write_rows(tmp_path / "fixed.jsonl", [{"messages": CHAT}, {"text": "Held out."}])
+    assert [cache_entries(), cache_entries()] == [1, 1]
+    (package / "answers.py").write_text("# edited")
+    assert cache_entries() == 2
 
 
 def questions(examples):

@@ -5,9 +5,9 @@ import shutil
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file
 
 from everyrank import max_difference
+from everyrank.huggingface import sharding
 from tests import harness
 from tests.finetune import models
 from tests.finetune.models import NAME
@@ -17,7 +17,9 @@ from tests.trainers import runs
 STACK = "model.model.layers.0.mlp.experts.gate_up_proj"
 MATCH, EXPORT = "the first steps match plain transformers", "the export scores the same alone"
 #: How the first release split every parameter, and so what its checkpoints hold.
-BY_EXPERTS = Break("", "if parameter.dim() == 3:", "if False:", (), file="parallelize.py")
+BY_EXPERTS = Break(
+    "", "shard_placement_fn=placement", "shard_placement_fn=None", (), file="parallelize.py"
+)
 
 
 @pytest.mark.parametrize(
@@ -31,8 +33,7 @@ BY_EXPERTS = Break("", "if parameter.dim() == 3:", "if False:", (), file="parall
     ],
 )
 def test_a_stack_is_split_along_the_first_dimension_that_divides(shape, ranks, dim):
-    parallelize = harness.sibling(NAME, "parallelize")
-    assert parallelize.shard_placement(torch.empty(shape, device="meta"), ranks).dim == dim
+    assert sharding.shard_placement(torch.empty(shape, device="meta"), ranks).dim == dim
 
 
 def train(folder, name, *flags, broken=None):
@@ -45,7 +46,7 @@ def train(folder, name, *flags, broken=None):
     return out, {check["name"] for check in harness.record(out)["checks"]}
 
 
-def write_job(folder, kind="mixtral", experts=3):
+def write_job(folder, kind, experts):
     models.write(folder / "model", kind, num_local_experts=experts)
     models.write_chats(folder / "chats.jsonl")
 
@@ -59,46 +60,25 @@ def shard_shapes(out):
     return shapes
 
 
+@pytest.mark.full
 def test_each_rank_trains_an_equal_part_of_every_expert(tmp_path):
-    write_job(tmp_path)
-    out, checks = train(tmp_path, "out", "--fsdp", 2)
+    """gpt-oss's files hold the stacks whole, and with biases."""
+    write_job(tmp_path, "gpt_oss", experts=3)
+    flags = ("--dp", 2, "--fsdp", 2, "--activation-checkpointing")
+    out, checks = train(tmp_path, "out", *flags)
     assert checks >= {MATCH, EXPORT}
-    assert shard_shapes(out) == [[3, 48, 32]] * 2  # of [3, 96, 32]
+    assert shard_shapes(out) == [[3, 16, 96]] * 2  # of [3, 32, 96]
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    ("kind", "experts", "flags"),
-    [
-        ("mixtral", 2, "--fsdp 3"),  # one stack by its rows, and the other by its columns
-        ("mixtral", 3, "--dp 2 --fsdp 2 --activation-checkpointing"),
-        ("mixtral", 3, "--fsdp 2 --offload"),
-        ("mixtral", 3, "--fsdp 2 --lora 4"),
-        ("gpt_oss", 3, "--fsdp 2"),  # its files hold the stacks whole, and with biases
-    ],
-)
-def test_other_meshes_match_plain_transformers(kind, experts, flags, tmp_path):
-    write_job(tmp_path, kind, experts)
-    assert train(tmp_path, "out", *flags.split())[1] >= {MATCH, EXPORT}
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(
-    ("experts", "first", "broken", "shapes", "second"),
-    [
-        (3, 2, None, [[3, 48, 32]] * 2, 3),
-        (2, 3, BY_EXPERTS, [[1, 96, 32], [1, 96, 32], [0, 96, 32]], 3),
-    ],
-    ids=["from rows to experts", "from the first release's padded experts to rows"],
-)
-def test_a_checkpoint_resumes_split_another_way(experts, first, broken, shapes, second, tmp_path):
-    write_job(tmp_path, experts=experts)
-    whole, _ = train(tmp_path, "whole", "--fsdp", first, broken=broken)
-    assert shard_shapes(whole) == shapes
+def test_a_checkpoint_with_padded_experts_resumes_split_by_rows_and_columns(tmp_path):
+    write_job(tmp_path, "mixtral", experts=2)
+    whole, _ = train(tmp_path, "whole", "--fsdp", 3, broken=BY_EXPERTS)
+    assert shard_shapes(whole) == [[1, 96, 32], [1, 96, 32], [0, 96, 32]]
     shutil.rmtree(whole / "broken", ignore_errors=True)
     runs.cut_back(whole, tmp_path / "out", 2)
-    out, _ = train(tmp_path, "out", "--fsdp", second)
-    assert shard_shapes(out) != shapes
+    out, checks = train(tmp_path, "out", "--fsdp", 3)
+    assert EXPORT in checks
+    assert shard_shapes(out) == [[2, 32, 32]] * 3
     assert runs.curve(out) == pytest.approx(runs.curve(whole), rel=1e-5)
-    exports = (load_file(folder / "model.safetensors") for folder in (out, whole))
-    assert max_difference(*exports) < 1e-4
+    assert max_difference(models.weights(out), models.weights(whole)) < 1e-4

@@ -5,17 +5,14 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from everyrank import BadInput
+from tests.finetune.models import weights as tensors_in
 from tests.grpo.runs import own_problems, random_model, train
 
 FULL = pytest.mark.full
 SHORT = ("--batch", 2, "--group", 4, "--steps", 1, "--eval-problems", 1, "--pass-k", 1)
-
-
-def tensors_in(folder):
-    return {k: t for file in folder.glob("*.safetensors") for k, t in load_file(file).items()}
 
 
 def llama(folder):
@@ -69,9 +66,8 @@ def gemma3(folder):
     return ("vision_tower.", "multi_modal_projector.")
 
 
-@pytest.mark.parametrize(
-    "write", [llama, *(pytest.param(w, marks=FULL) for w in (gpt2, mixtral, qwen3_5, gemma3))]
-)
+@FULL
+@pytest.mark.parametrize("write", [llama, gpt2, mixtral, qwen3_5, gemma3])
 def test_every_tensor_and_small_file_of_the_source_is_in_the_export(write, tmp_path):
     source, out = tmp_path / "model", tmp_path / "out"
     untrained = write(source) or ()
@@ -79,7 +75,7 @@ def test_every_tensor_and_small_file_of_the_source_is_in_the_export(write, tmp_p
         (source / name).write_text("{}")
     flags = ("--model", source, *own_problems(source), "--reward", f"{tmp_path}/mine.py:score")
     shutil.move(source / "mine.py", tmp_path)
-    train(out, *flags, *SHORT, "--prove", "--nproc", 1 if write is llama else 2)
+    train(out, *flags, *SHORT, "--prove", "--nproc", 2 if write in (gpt2, mixtral) else 1)
 
     before, after = tensors_in(source), tensors_in(out)
     assert {k: t.shape for k, t in after.items()} == {k: t.shape for k, t in before.items()}

@@ -52,9 +52,8 @@ def test_the_default_run_learns(tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("family", ["llama", "qwen2"])
-def test_a_hugging_face_model_trains_with_the_server_on_a_rank_of_its_own(family, tmp_path):
-    model = random_model(tmp_path / "model", family, tie_word_embeddings=family == "qwen2")
+def test_a_hugging_face_model_trains_with_the_server_on_a_rank_of_its_own(tmp_path):
+    model = random_model(tmp_path / "model", "qwen2", tie_word_embeddings=True)
     flags = "--model", model, *own_problems(tmp_path), "--placement", "split", "--prove"
     train(tmp_path / "out", *llamacpp(), *flags)
     assert harness.record(tmp_path / "out")["status"] == "passed"
@@ -121,6 +120,7 @@ def test_a_server_opens_no_port_and_dies_with_its_rank(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_to_every_process_leaves_the_server_up_until_the_ranks_save(number, tmp_path):
     with training(tmp_path) as (run, _, family):

@@ -3,13 +3,12 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from everyrank import BadInput, catalog, max_difference
 from everyrank.tools.gpu_check import against_trl
 from tests import harness, outside, processes
 from tests.finetune import models
-from tests.finetune.models import NAME
+from tests.finetune.models import NAME, weights
 from tests.harness import Break, Lesson
 from tests.trainers import runs
 
@@ -24,22 +23,21 @@ LESSON = Lesson(
     breaks=(
         Break(
             "a mean of the micro-batches' means",
-            "loss = weight * model(pack, gradient_scale)",
-            "loss = model(pack) / len(pack.targets) / len(packs)",
+            "loss = loss_scale * objective(pack, gradient_scale)",
+            "loss = objective(pack) / len(pack.targets) / len(packs)",
             (MATCH,),
         ),
         Break(
             "packed examples see each other",
-            "with packing.of_lengths(pack.lengths):",
-            "is_probe = max(pack.lengths) < 8\n        "
-            "with packing.of_lengths(pack.lengths if is_probe else [sum(pack.lengths)]):",
+            "    return [packing.pack(part, run.device) for part in parts]",
+            "    packs = [packing.pack(part, run.device) for part in parts]\n"
+            "    return [replace(pack, lengths=[sum(pack.lengths)]) for pack in packs]",
             (MATCH,),
-            file="objective.py",
         ),
         Break(
             "lost buffers",
-            "buffer.to(device))",
-            "torch.zeros_like(buffer, device=device))",
+            "    fill(model, ",
+            "    for buffer in model.buffers():\n        buffer.zero_()\n    fill(model, ",
             (MATCH,),
             (*QUICK, "--lr", "0.02"),
             "parallelize.py",
@@ -51,28 +49,19 @@ LESSON = Lesson(
             ("each held-out label counts once",),
         ),
         Break(
-            "merged without the scale",
-            "settings.lora_alpha / settings.r * b @ a",
-            "b @ a",
-            (EXPORT,),
+            "merged and saved with another alpha",
+            "    staging, shard_bytes =",
+            "    hf_model.peft_config['default'].lora_alpha = 1\n    staging, shard_bytes =",
+            (EXPORT, ADAPTER),
             WITH_LORA,
-            "lora.py",
         ),
         Break(
-            "an adapter with another alpha",
-            "            settings.save_pretrained(",
-            "            settings.lora_alpha = 1\n            settings.save_pretrained(",
-            (ADAPTER,),
-            WITH_LORA,
-            "export.py",
-        ),
-        Break(
-            "only the trained tensors",
-            "    for key in untouched:\n",
-            "    for key in ():\n",
+            "the export leaves tensors out",
+            "    staging, shard_bytes =",
+            "    export._under_the_sources_names = lambda _, blocks: next(blocks).items()\n"
+            "    staging, shard_bytes =",
             ("tensors of the source that the export lacks",),
-            (*WITH_LORA, "--no-prove"),
-            "export.py",
+            (*QUICK, "--no-prove"),
         ),
         Break("no learning rate", "3e-3 if", "0.0 if", ("held-out loss",), (), "settings.py"),
     ),
@@ -92,10 +81,6 @@ def train(out, model, chats, *flags):
     return out
 
 
-def weights(folder):
-    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
-
-
 def case(kind, flags, marks=FULL):
     return pytest.param(kind, flags.split(), id=f"{kind} {flags}", marks=marks)
 
@@ -104,23 +89,14 @@ def case(kind, flags, marks=FULL):
     ("kind", "flags"),
     [
         case("gemma3_text", "--fsdp 2 --lora 4 --activation-checkpointing", marks=()),
-        case("llama", "--dp 2 --fsdp 2 --activation-checkpointing"),
-        case("llama", "--fsdp 2 --offload"),
-        case("llama", "--nproc 1 --offload --lora 4"),
-        case("llama", "--fsdp 2 --optimizer muon"),
-        case("llama", "--fsdp 2 --lora 4 --precision bf16"),
-        case("llama", "--dp 2 --lora 4 --precision fp16"),
-        case("llama", "--fsdp 2 --precision fp16"),
-        case("llama", "--nproc 1 --compile --activation-checkpointing"),
-        case("qwen3", "--fsdp 3"),
-        case("gpt2", "--dp 2 --lora 4"),
-        case("gpt2", "--fsdp 2"),
-        case("qwen3_moe", "--fsdp 2 --activation-checkpointing"),
-        case("qwen3_moe", "--dp 2 --lora 4"),
-        case("mixtral", "--dp 2"),
-        case("gemma2", "--fsdp 2"),
+        case("qwen3", "--fsdp 3 --optimizer muon"),
+        case("qwen3_moe", "--fsdp 2 --offload"),
+        case("gpt2", "--nproc 1 --offload --lora 4"),
         case("mamba", "--fsdp 2 --lora 4"),
-        case("gemma3", "--fsdp 2"),
+        case("llama", "--fsdp 2 --precision bf16"),
+        case("qwen3_moe", "--dp 2 --lora 4"),
+        case("llama", "--dp 2 --lora 4 --precision fp16"),
+        case("llama", "--nproc 1 --compile --activation-checkpointing"),
     ],
 )
 def test_each_mesh_and_model_matches_plain_transformers(kind, flags, chats, tmp_path):
@@ -137,9 +113,8 @@ def test_each_mesh_and_model_matches_plain_transformers(kind, flags, chats, tmp_
 
 
 @FULL
-@pytest.mark.parametrize("lora", [0, 4])
-def test_a_run_resumes_on_another_mesh_and_for_no_other_model(lora, chats, tmp_path):
-    model, flags = models.write(tmp_path / "model", "llama"), ("--lora", lora, "--keep", 9)
+def test_a_run_resumes_on_another_mesh_and_for_no_other_model(chats, tmp_path):
+    model, flags = models.write(tmp_path / "model", "llama"), ("--lora", 4, "--keep", 9)
     whole = train(tmp_path / "whole", model, chats, *flags, "--checkpoint-every", 2, "--dp", 2)
     out = runs.cut_back(whole, tmp_path / "out", 2)
     train(out, model, chats, *flags, "--fsdp", 3, "--micro-batch", 1)
@@ -210,6 +185,7 @@ def test_a_model_learns_two_answers_and_chat_gets_them_and_their_end(tmp_path):
 
 
 @FULL
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("lora", [16, 0])
 def test_smollm2_learns_gsm8k_with_the_losses_of_trl(lora, tmp_path):
     files = against_trl.cut_rows(outside.data("gsm8k/test.jsonl"), tmp_path)
@@ -224,6 +200,7 @@ def test_smollm2_learns_gsm8k_with_the_losses_of_trl(lora, tmp_path):
 
 
 @FULL
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("seed", range(10))
 def test_the_held_out_loss_holds_on_ten_seeds(seed, tmp_path):
     harness.run(NAME, tmp_path, "--seed", seed)

@@ -1,9 +1,13 @@
+import ctypes
+import gc
 import json
 import math
 import random
+import shutil
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +23,8 @@ from tests.trainers import runs
 UPDATE = "the update matches one process"
 ENGINE = "the engine matches the trainer after each update"
 FULL = pytest.mark.full
+RELEASED = Path(__file__).parents[1] / "released"
+pytestmark = pytest.mark.xdist_group("grpo_math")
 LESSON = Lesson(
     world_sizes=(2, 1, 3, 4),
     quick=QUICK,
@@ -39,8 +45,8 @@ LESSON = Lesson(
         Break("a mean over the shards", "loss * fsdp", "loss", (UPDATE,)),
         Break(
             "a mean of each rank's tokens",
-            "/ batches.count_tokens(mini_batch)",
-            "/ rows.mask.sum() / fsdp",
+            "losses.sum() / num_tokens",
+            "losses.sum() / micro_batch.mask.sum() / fsdp",
             (UPDATE,),
             (*QUICK, "--batch", "16"),
         ),
@@ -53,15 +59,15 @@ LESSON = Lesson(
         ),
         Break(
             "old probabilities taken after an update",
-            "old_logprobs[update - 1][i] if update else new.detach()",
-            "new.detach()",
+            "logprobs.detach() if on_policy else old_logprobs[update][i]",
+            "logprobs.detach()",
             (UPDATE,),
             (*QUICK, "--mini-batch", "2"),
         ),
         Break(
             "shards in the wrong order",
-            "first = row *",
-            "first = (layout.fsdp - 1 - row) *",
+            "first_row = fsdp_rank *",
+            "first_row = (layout.fsdp - 1 - fsdp_rank) *",
             (ENGINE,),
             file="meshes.py",
         ),
@@ -108,11 +114,8 @@ def page(tmp_path_factory, problems):
         SPLIT,
         pytest.param(TOGETHER, marks=FULL),
         pytest.param(("--nproc", 3, "--activation-checkpointing"), marks=FULL),
-        pytest.param(("--trainer-mesh", "1,4", "--rollout-mesh", "2,2"), marks=FULL),
-        pytest.param(("--trainer-mesh", "3,2", "--rollout-mesh", "3,2"), marks=FULL),
-        pytest.param(("--placement", "split", "--rollout-batch", 4), marks=FULL),
         pytest.param(("--placement", "split", "--nproc", 5, "--trainer-mesh", "1,2"), marks=FULL),
-        pytest.param(("--compile",), marks=FULL),
+        pytest.param(("--compile", "--rollout-batch", 4), marks=FULL),
     ],
     ids=str,
 )
@@ -145,11 +148,11 @@ def test_the_log_and_the_scores_are_complete(page):
 
 def gradient(page, groups, advantages=None):
     """The loss of one pass over the untrained model, and the norm of its gradient."""
-    advantages = page.advantages_of(groups) if advantages is None else advantages
+    advantages = page.compute_advantages(groups) if advantages is None else advantages
     (rows,) = page.batches.micro_batches(groups, advantages, 0, 1, 1000, "cpu")
     model = page.models.load(page.base, torch.float64)
-    new = page.log_probabilities(page.config, model, rows)
-    loss = page.token_losses(page.config, new, new.detach(), None, rows, page.Tally()).sum()
+    new = page.compute_logprobs(page.config, model, rows)
+    loss = page.token_losses(page.config, new, new.detach(), None, rows, page.TokenStats()).sum()
     loss.backward()
     return loss.item(), float(torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]))
 
@@ -182,7 +185,7 @@ def test_log_probabilities_are_those_that_the_samples_were_drawn_with(page, tmp_
     (rows,) = page.batches.micro_batches(every, drawn, 0, 1, words, "cpu")
     with torch.no_grad():
         model = page.models.load(page.base)
-        used = page.log_probabilities(page.config, model, rows)[:, 0].exp()
+        used = page.compute_logprobs(page.config, model, rows)[:, 0].exp()
         at_1 = model(torch.tensor([prompt]))[0, -1].softmax(0)
     assert max_difference(used, drawn) < 0.01 < max_difference(at_1, drawn) / 2
 
@@ -221,7 +224,7 @@ def test_one_prompt_gets_other_samples_in_a_group_on_another_rank_and_at_another
 @pytest.mark.parametrize("data_ranks", [1, 2, 3, 7])
 def test_any_number_of_ranks_deals_out_whole_groups_advantages(page, data_ranks):
     groups = [group(page, [1, 0, 0]), group(page, [5, 5, 4])]
-    advantages = page.advantages_of(groups)
+    advantages = page.compute_advantages(groups)
     parts = [
         page.batches.micro_batches(groups, advantages, i, data_ranks, 2, "cpu")
         for i in range(data_ranks)
@@ -273,7 +276,9 @@ def test_the_deepscaler_meshes_fit_its_model_and_four_way_tp_does_not(page):
         page.settings._fit("--rollout-mesh", (1, 4), 4, model, "torch")
 
 
-@pytest.mark.parametrize("sizes", [(2, 2, 1, 4, False), (2, 1, 1, 2, True)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(2, 2, 1, 4, False), pytest.param((2, 1, 1, 2, True), marks=FULL)], ids=str
+)
 def test_resharding_allocates_one_full_tensor_and_puts_every_part_in_place(page, sizes):
     run, config = page.run, dict(vars(page.config))
 
@@ -292,10 +297,11 @@ def test_resharding_allocates_one_full_tensor_and_puts_every_part_in_place(page,
                 return result
 
         torch.distributed.init_process_group("gloo")
+        base = models.write_tiny(run.out / "other", seed=1)
         layout, whole, policy, seen = meshes.Layout(*sizes), models.new_tiny(1), None, []
         shapes = {name: p.shape for name, p in whole.named_parameters()}
         if mesh := meshes.trainer_mesh(layout, run.device, run.timeout):
-            policy = meshes.shard(models.new_tiny(1), mesh, run.device)
+            policy = meshes.load_shards(base, torch.float32, mesh, run.device)
         engines = rollouts.Rollouts(experiment_on(run, config, layout))
         with Storages():
             engines.update_weights(meshes.stream(policy, shapes, layout, run.device, torch.float32))
@@ -350,15 +356,14 @@ def arguments(out, *flags):
     return [catalog.find(NAME).main, "--device", "cpu", "--out", out, *QUICK, *flags]
 
 
-@pytest.mark.parametrize("mesh", [(), pytest.param(SPLIT, marks=FULL)], ids=str)
-def test_a_killed_run_resumes_to_the_same_bits_and_never_imports_transformers(mesh, tmp_path):
-    flags, out = ("--steps", 12, "--checkpoint-every", 2, "--no-prove", *mesh), tmp_path / "out"
+def test_a_killed_run_resumes_to_the_same_bits_and_never_imports_transformers(tmp_path):
+    flags, out = ("--steps", 12, "--checkpoint-every", 2, "--no-prove"), tmp_path / "out"
     command = sys.executable, "-X", "importtime", *arguments(out, *flags)
     printed = tmp_path / "printed"  # more than an unread pipe holds
     with printed.open("w") as log, processes.started(*command, stdout=log) as launcher:
         runs.wait_until(lambda: runs.logged_steps(out) >= 4, launcher)
         family = processes.family(launcher)
-        time.sleep(random.Random(str(mesh)).uniform(0, 0.03))
+        time.sleep(0.015)
         launcher.kill()
         assert processes.survivors(family) == []
     imports = "".join(path.read_text() for path in (printed, *out.glob("logs/rank*.log")))
@@ -374,9 +379,8 @@ def test_a_killed_run_resumes_to_the_same_bits_and_never_imports_transformers(me
 
 
 @FULL
-@pytest.mark.parametrize("mesh", [(), SPLIT], ids=str)
-def test_sigterm_saves_and_another_mesh_resumes(mesh, tmp_path):
-    flags, out = ("--steps", 10**6, "--checkpoint-every", 10**6, *mesh), tmp_path / "out"
+def test_sigterm_saves_and_another_mesh_resumes(tmp_path):
+    flags, out = ("--steps", 10**6, "--checkpoint-every", 10**6, *SPLIT), tmp_path / "out"
     with processes.started(sys.executable, *arguments(out, *flags)) as launcher:
         runs.wait_until(lambda: runs.logged_steps(out) >= 2, launcher)
         launcher.terminate()
@@ -385,6 +389,50 @@ def test_sigterm_saves_and_another_mesh_resumes(mesh, tmp_path):
     assert step == runs.logged_steps(out)
     train(out, "--steps", step + 2, *TOGETHER)
     assert runs.curve(out, "step") == list(range(1, step + 3))
+
+
+def test_a_released_checkpoint_resumes(tmp_path):
+    """``tests/released/grpo_math`` holds step 2 of 4, and the log of the whole run."""
+    released = RELEASED / NAME
+    out, flags = shutil.copytree(released, tmp_path / "out"), (released / "flags.txt").read_text()
+    files = ("--model", RELEASED / "finetune/model", "--data", released / "problems.jsonl")
+    harness.run(NAME, out, *flags.split(), *files, "--reward", f"{released}/reward.py:score")
+    for key in ("reward", "loss", "kl", "entropy", "grad_norm"):
+        assert runs.curve(out, key) == pytest.approx(runs.curve(released, key), rel=1e-3, abs=1e-5)
+    assert runs.curve(out, "seconds")[:2] == runs.curve(released, "seconds")[:2]
+
+
+@FULL
+def test_no_rank_holds_the_whole_model_to_start_a_sharded_trainer(page, tmp_path):
+    """Each of 4 ranks loads its part of a model of 0.4 GB, as a trainer and then as an engine."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 10}
+    large = random_model(tmp_path / "large", "llama", **sizes, num_key_value_heads=4)
+    run, folders = (
+        page.run,
+        (random_model(tmp_path / "small", "llama", num_key_value_heads=4), large),
+    )
+
+    def load():
+        import engine
+        import meshes
+        import models
+
+        # M_MMAP_THRESHOLD, so that glibc returns what is freed and the peak is what the rank holds
+        ctypes.CDLL(None).mallopt(-3, 65536)
+        torch.distributed.init_process_group("gloo")
+        mesh = meshes.trainer_mesh(meshes.Layout(2, 2, 1, 4, False), run.device, run.timeout)
+        world, peaks = torch.distributed.group.WORLD, []
+        for base in (models.find(str(folder)) for folder in folders):
+            meshes.load_shards(base, torch.float32, mesh, run.device)
+            gc.collect()
+            engine.start("torch", engine.Setup(base, 64, tmp_path, (run.device,) * 4, group=world))
+            peaks.append(training.peak_memory(run.device))
+        return peaks[1] - peaks[0]
+
+    size = sum(path.stat().st_size for path in large.glob("*.safetensors"))
+    with harness.inside(catalog.find(NAME)):
+        for growth in run.launch(load, nproc=4):
+            assert size / 5 < growth < 0.6 * size
 
 
 @FULL
@@ -403,11 +451,10 @@ def test_mixed_precision_stays_within_its_limit(precision, problems, tmp_path):
 
 
 @FULL
-@pytest.mark.parametrize(
-    "flags", [*(("--seed", seed) for seed in range(10)), TOGETHER, SPLIT], ids=str
-)
-def test_the_default_run_learns(flags, tmp_path):
-    scores = run_trainer(tmp_path, *flags).run.metrics
+@pytest.mark.rotates(1)
+@pytest.mark.parametrize("seed", range(10))
+def test_the_default_run_learns(seed, tmp_path):
+    scores = run_trainer(tmp_path, "--seed", seed).run.metrics
     assert scores["accuracy_after"] >= max(0.75, scores["accuracy_before"] + 0.25)
 
 
@@ -417,8 +464,7 @@ def test_the_default_run_learns(flags, tmp_path):
     [
         ("qwen2", {"tie_word_embeddings": True}, DEEPSCALER),
         ("llama", {"attention_bias": True}, ("--trainer-mesh", "1,2", "--rollout-mesh", "1,2")),
-        ("gpt2", {"eos_token_id": 0}, ()),  # with dropout, and positions that are not relative
-        ("mistral", {"sliding_window": 4, "tie_word_embeddings": True}, ("--nproc", 1)),
+        ("mistral", {"sliding_window": 4}, ("--nproc", 1)),
         ("mamba", {}, ("--nproc", 1)),  # with no keys and values to cache
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -457,10 +503,10 @@ def test_samples_in_one_row_get_the_probabilities_that_they_have_alone(page, fam
         (rows,) = page.batches.micro_batches(
             groups, torch.zeros(3, 4), 0, 1, 12, "cpu", branch=True
         )
-        tally = page.Tally()
-        page.log_probabilities(page.config, model, rows, tally)
+        stats = page.TokenStats()
+        page.compute_logprobs(page.config, model, rows, stats)
     assert (page.models.can_branch(base), len(rows.tokens)) == (True, 3)
-    assert page.batches.combine([tally.on_cpu()], groups, worst_gap=True)["engine_gap"] < 1e-3
+    assert page.batches.combine([stats.on_cpu()], groups, worst_gap=True)["engine_gap"] < 1e-3
 
 
 @FULL

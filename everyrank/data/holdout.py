@@ -1,4 +1,4 @@
-"""Which examples are held out, so that no question is on both sides."""
+"""Which examples of a fine-tune are held out, so that no question is on both sides."""
 
 import hashlib
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ def key_of(content: bytes) -> int:
 
 
 def by_place(count: int, cut: int) -> Split:
-    """The first ``cut`` examples are from the training files. If all are, every tenth leaves."""
+    """Examples from ``cut`` on are from held-out files. With none, every tenth is held out."""
     everything = np.arange(count)
     held_out = everything[cut:] if cut < count else _evenly_spaced(everything)
     return Split(np.setdiff1d(everything, held_out, assume_unique=True), held_out)
@@ -54,6 +54,6 @@ def _evenly_spaced(numbers: np.ndarray) -> np.ndarray:
     return numbers[stride - 1 :: stride][:size]
 
 
-def thinned(numbers: np.ndarray, most: int) -> np.ndarray:
-    """At most that many, from all over."""
-    return numbers[np.arange(most) * len(numbers) // most] if len(numbers) > most else numbers
+def thinned(numbers: np.ndarray, limit: int) -> np.ndarray:
+    """At most ``limit`` of them, evenly spaced."""
+    return numbers[np.arange(limit) * len(numbers) // limit] if len(numbers) > limit else numbers

@@ -2,28 +2,38 @@
 
 import functools
 import zlib
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import pretrained
-from everyrank import BadInput, huggingface
-from settings import Config
+from everyrank import huggingface
+from everyrank.errors import BadInput
+from everyrank.huggingface import structure
+from everyrank.huggingface.pretrained import Pretrained
 
 #: How ``peft`` renames a matrix, and names the two of its adapter.
 BASE, A, B = ".base_layer.", ".lora_A.default.", ".lora_B.default."
 
 
-def peft_config(config: Config, source: pretrained.Pretrained, model: Any) -> Any:
+class Config(Protocol):
+    """A trainer's ``--lora``, which is the adapters' rank, and ``--lora-alpha``."""
+
+    @property
+    def lora(self) -> int: ...
+    @property
+    def lora_alpha(self) -> float | None: ...
+
+
+def peft_config(config: Config, source: Pretrained, model: Any) -> Any:
     """Every linear layer of the blocks. In a mixture of experts, those of attention alone."""
     peft = huggingface.require("peft", "--lora")
     from transformers.pytorch_utils import Conv1D  # GPT-2's linear layer, stored transposed
 
     inside = {
         module
-        for block in pretrained.blocks(pretrained.language_model(model))
+        for block in structure.blocks(structure.language_model(model))
         for module in block.modules()
         if type(module) in (nn.Linear, Conv1D)
     }
@@ -45,7 +55,7 @@ def peft_config(config: Config, source: pretrained.Pretrained, model: Any) -> An
     )
 
 
-def add_adapters(config: Config, source: pretrained.Pretrained, model: Any) -> None:
+def add_adapters(config: Config, source: Pretrained, model: Any) -> None:
     """Freezes all else. The model keeps its class, and ``peft`` replaces the chosen layers."""
     peft = huggingface.require("peft", "--lora")
     peft.inject_adapter_in_model(peft_config(config, source, model), model, low_cpu_mem_usage=True)
@@ -57,7 +67,8 @@ def add_adapters(config: Config, source: pretrained.Pretrained, model: Any) -> N
 def _forward(layer: Any, x: Tensor) -> Tensor:
     """What ``peft``'s layer computes, with the sum and the scaling done inside the products.
 
-    The large product comes last, so a block that is recomputed can stop before its final one.
+    The product with the base weight comes last. Activation checkpointing stops once it has all that
+    the backward pass needs, so it can skip that product in a block's last layer.
     """
     base, a, b = layer.base_layer, layer.lora_A.default.weight, layer.lora_B.default.weight
     rows = x.flatten(0, -2).to(base.weight.dtype)
@@ -74,6 +85,6 @@ def initial(name: str, shape: torch.Size, seed: int) -> Tensor:
     return (2 * torch.rand(shape, generator=generator) - 1) / shape[1] ** 0.5
 
 
-def merged(weight: Tensor, a: Tensor, b: Tensor, settings: Any) -> Tensor:
-    update = settings.lora_alpha / settings.r * b @ a
-    return weight.float() + (update.T if settings.fan_in_fan_out else update)
+def merged(weight: Tensor, a: Tensor, b: Tensor, peft_config: Any) -> Tensor:
+    update = peft_config.lora_alpha / peft_config.r * b @ a
+    return weight.float() + (update.T if peft_config.fan_in_fan_out else update)

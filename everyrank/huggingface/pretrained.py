@@ -7,10 +7,11 @@ calls the functions behind ``from_pretrained``, for one block at a time.
 """
 
 import copy
+import hashlib
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,8 +22,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from everyrank import BadInput, huggingface
+from everyrank import huggingface
 from everyrank.common.wording import listed
+from everyrank.errors import BadInput
+from everyrank.huggingface.structure import aliases, assign, by_block
 
 GENERATION = "generation_config.json"
 
@@ -32,6 +35,7 @@ class Pretrained:
     #: A name on the Hub, or an absolute path.
     name: str
     folder: Path
+    #: As ``transformers`` reads it.
     config: Any
 
     @property
@@ -40,15 +44,22 @@ class Pretrained:
 
     @property
     def fingerprint(self) -> str:
-        return huggingface.fingerprint(self.folder, huggingface.read_config(self.folder, self.name))
+        """Tells two models of one shape apart, by the last megabyte of each file of weights."""
+        config = huggingface.read_config(self.folder, self.name)
+        digest = hashlib.sha256(json.dumps(config, sort_keys=True).encode())
+        for path in sorted(self.folder.glob("*.safetensors")):
+            with path.open("rb") as file:
+                file.seek(max(0, path.stat().st_size - 2**20))
+                digest.update(file.read())
+        return digest.hexdigest()[:16]
 
     @property
     def generation(self) -> dict[str, Any]:
         """Its settings for ``generate``."""
         with suppress(OSError, ValueError, TypeError):
             return dict(json.loads((self.folder / GENERATION).read_bytes()))
-        kind = huggingface.require("transformers").GenerationConfig
-        return kind.from_model_config(self.config).to_diff_dict()
+        transformers = huggingface.require("transformers")
+        return transformers.GenerationConfig.from_model_config(self.config).to_diff_dict()
 
     @property
     def stop_tokens(self) -> list[int]:
@@ -64,8 +75,11 @@ class Pretrained:
 
 
 def find(name: str, weights: bool = True, pinned: Mapping[str, Any] | None = None) -> Pretrained:
+    return in_folder(huggingface.model_folder(name, weights, pinned), name, weights)
+
+
+def in_folder(folder: Path, name: str, weights: bool = True) -> Pretrained:
     """Refuses, before any rank starts, files that do not fill the model."""
-    folder = huggingface.model_folder(name, weights, pinned)
     config = huggingface.causal_config(folder, name)
     found = Pretrained(str(folder) if Path(name).expanduser().is_dir() else name, folder, config)
     if weights:
@@ -77,8 +91,19 @@ def find(name: str, weights: bool = True, pinned: Mapping[str, Any] | None = Non
     return found
 
 
-def skeleton(pretrained: Pretrained) -> Any:
-    """The model in float32, with its parameters on the meta device and its buffers in memory.
+def load_whole(folder: Path, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
+    """Plain ``from_pretrained``, on the CPU, for a proof or for an engine that is not split.
+
+    By default it would download kernels from the Hub, and swap them in for the model's own code.
+    """
+    auto = huggingface.require("transformers").AutoModelForCausalLM
+    return auto.from_pretrained(
+        folder, dtype=dtype, trust_remote_code=False, use_kernels=False, **options
+    )
+
+
+def skeleton(pretrained: Pretrained, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
+    """The model, with its parameters on the meta device and its buffers in memory.
 
     Buffers such as RoPE's ``inv_freq`` are computed as the model is built, and are in no file.
     Under ``torch.device("meta")`` they would be lost.
@@ -89,28 +114,8 @@ def skeleton(pretrained: Pretrained) -> Any:
 
     auto = huggingface.require("transformers").AutoModelForCausalLM
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
-        model = auto.from_config(copy.deepcopy(pretrained.config), dtype=torch.float32)
+        model = auto.from_config(copy.deepcopy(pretrained.config), dtype=dtype, **options)
     return model.eval()  # no dropout, whose masks would differ with the mesh
-
-
-def aliases(model: nn.Module) -> dict[str, str]:
-    """For each further name of a tied parameter, its first name."""
-    first = {parameter: name for name, parameter in model.named_parameters()}
-    named = model.named_parameters(remove_duplicate=False)
-    return {name: first[parameter] for name, parameter in named if name != first[parameter]}
-
-
-def assign(model: nn.Module, name: str, tensor: Tensor) -> None:
-    owner, _, attribute = name.rpartition(".")
-    setattr(model.get_submodule(owner), attribute, tensor)
-
-
-def by_block(names: Iterable[str]) -> list[list[str]]:
-    """The names in groups: those of one numbered block, and all the others."""
-    groups = defaultdict(list)
-    for name in names:
-        groups[match[0] if (match := re.match(r".*?\.\d+\.", name)) else ""].append(name)
-    return list(groups.values())
 
 
 class Files:
@@ -119,13 +124,15 @@ class Files:
     def __init__(self, pretrained: Pretrained) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
 
-        self._model, self._homes, shapes = skeleton(pretrained), {}, {}
+        self._model = skeleton(pretrained)
+        self._file_of: dict[str, Path] = {}
+        shapes = {}
         self._conversions: Any = get_model_conversion_mapping(self._model)
         self._aliases = aliases(self._model)
         for path in pretrained.files():
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
-                    self._homes[key] = path
+                    self._file_of[key] = path
                     shapes[key] = torch.empty(file.get_slice(key).get_shape(), device="meta")
         # Converting the shapes alone shows what is missing, and which conversions apply.
         needed = {self._aliases.get(name, name) for name in self._model.state_dict()}
@@ -138,22 +145,23 @@ class Files:
         self.shapes = {key: tensor.shape for key, tensor in shapes.items()}
         self._renamed = self._find_renamed()
         state = self._model.state_dict()
-        way_back = self.as_stored({name: state[name] for name in needed})
-        if odd := sorted(key for key, t in way_back.items() if self.shapes.get(key) != t.shape):
+        saved = self.as_stored({name: state[name] for name in needed})
+        if wrong := sorted(key for key, t in saved.items() if self.shapes.get(key) != t.shape):
             raise BadInput(
-                f"--model {pretrained.name}: transformers would save {listed(odd)} otherwise than "
-                "its files have them. Load it, save it with save_pretrained, and give that folder."
+                f"--model {pretrained.name}: transformers would save {listed(wrong)} otherwise "
+                "than its files have them. Load it, save it with save_pretrained, and give that "
+                "folder."
             )
 
     def _find_renamed(self) -> dict[str, list[str]]:
-        """For each of the model's tensors that the files hold as it is, its names there."""
+        """The names in the files of each tensor that loading only renames, and does not convert."""
         from transformers import core_model_loading as loading
 
         renamings = [c for c in self._conversions if isinstance(c, loading.WeightRenaming)]
         converters = [c for c in self._conversions if isinstance(c, loading.WeightConverter)]
         state, prefix = self._model.state_dict(), self._model.base_model_prefix
         renamed = defaultdict(list)
-        for key in self._homes:
+        for key in self._file_of:
             name, converted = loading.rename_source_key(key, renamings, converters, prefix, state)
             if name not in state and key in state:
                 name, converted = key, None
@@ -166,8 +174,8 @@ class Files:
         from transformers.modeling_utils import LoadStateDictConfig
 
         before = self._model.state_dict(keep_vars=True)
-        how = LoadStateDictConfig(device_map={"": device}, weight_mapping=self._conversions)
-        convert_and_load_state_dict_in_model(self._model, stored, how)
+        load_config = LoadStateDictConfig(device_map={"": device}, weight_mapping=self._conversions)
+        convert_and_load_state_dict_in_model(self._model, stored, load_config)
         loaded = {}
         for name, tensor in self._model.state_dict(keep_vars=True).items():
             if tensor is not before[name]:
@@ -177,64 +185,46 @@ class Files:
 
     def read(self) -> Iterator[tuple[str, Tensor]]:
         """Every tensor, on the CPU. No more than one block is in memory at a time."""
-        used = self._model._weight_conversions
-        for group in by_block(self._homes):
-            # Outside the blocks lie the largest matrices, which need no company.
-            for keys in [group] if re.search(r"\.\d+\.", group[0]) else [[key] for key in group]:
+        # Each load overwrites the model's list of conversions, and `as_stored` needs all of them.
+        conversions = self._model._weight_conversions
+        for group in by_block(self._file_of):
+            # Load the embedding and the output layer alone: they are the largest matrices.
+            is_block = re.search(r"\.\d+\.", group[0])
+            for keys in [group] if is_block else [[key] for key in group]:
                 with ExitStack() as stack:
-                    paths = {self._homes[key] for key in keys}
+                    paths = {self._file_of[key] for key in keys}
                     files = {path: stack.enter_context(safe_open(path, "pt")) for path in paths}
-                    slices = {key: files[self._homes[key]].get_slice(key) for key in keys}
+                    slices = {key: files[self._file_of[key]].get_slice(key) for key in keys}
                     yield from self._convert(slices, "cpu").items()
-        self._model._weight_conversions = used
+        self._model._weight_conversions = conversions
 
     def as_stored(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The way back: one block's tensors, under the names and shapes that the files had."""
+        """The reverse of ``read``: a block's tensors, with the files' names and shapes."""
         from transformers.core_model_loading import revert_weight_conversion
 
         stored = {key: t for name, t in tensors.items() for key in self._renamed.get(name, ())}
         buffers, prefix = dict(self._model.named_buffers()), f"{self._model.base_model_prefix}."
         rest = {n: t for n, t in tensors.items() if n not in self._renamed and n not in buffers}
         for key, tensor in revert_weight_conversion(self._model, rest).items():
-            stored[key if key in self._homes else key.removeprefix(prefix)] = tensor
+            stored[key if key in self._file_of else key.removeprefix(prefix)] = tensor
         return stored
 
     def stored(self, key: str) -> Tensor:
         """One tensor, just as its file has it."""
-        with safe_open(self._homes[key], "pt") as file:
+        with safe_open(self._file_of[key], "pt") as file:
             return file.get_tensor(key)
 
 
 def _untie_if_they_differ(pretrained: Pretrained) -> None:
     """A config can say tied while the files hold two matrices. ``transformers`` keeps both."""
-    corners = {}
+    first_rows = {}
     tied = aliases(skeleton(pretrained))
     for path in pretrained.files():
         with safe_open(path, "pt") as file:
             for key in {*tied, *tied.values()}.intersection(file.keys()):
-                corners[key] = file.get_slice(key)[:1024].clone()
-    if any({a, b} <= corners.keys() and not corners[a].equal(corners[b]) for a, b in tied.items()):
+                first_rows[key] = file.get_slice(key)[:1024].clone()
+    if any(
+        {a, b} <= first_rows.keys() and not first_rows[a].equal(first_rows[b])
+        for a, b in tied.items()
+    ):
         pretrained.config.tie_word_embeddings = pretrained.text_config.tie_word_embeddings = False
-
-
-def blocks(module: nn.Module) -> list[nn.Module]:
-    """The model's layers: what its outermost lists of modules hold."""
-    if isinstance(module, nn.ModuleList):
-        return [block for block in module if not isinstance(block, nn.ModuleList)]
-    return [block for child in module.children() for block in blocks(child)]
-
-
-def routers(model: nn.Module) -> list[nn.Parameter]:
-    """In a mixture of experts, the weights that choose each token's experts."""
-    return [
-        parameter
-        for layer in model.modules()
-        for name, child in layer.named_children()
-        if name == "router" or (name == "gate" and hasattr(layer, "experts"))
-        for parameter in child.parameters()
-    ]
-
-
-def language_model(model: Any) -> Any:
-    """All of the model, or its part for text if it also takes images or sound."""
-    return model if model.config.get_text_config() is model.config else model.get_decoder()

@@ -18,7 +18,7 @@ from typing import Any
 
 from everyrank.data.messages import REASONING
 from everyrank.data.rows import Skip
-from template import MARKER, ChatTemplate, Conversation, Message, no_place_for
+from everyrank.huggingface.template import MARKER, ChatTemplate, Conversation, Message, no_place_for
 
 
 @dataclass(frozen=True)
@@ -34,20 +34,22 @@ class Span:
 def texts_with_answers(
     template: ChatTemplate, conversation: Conversation
 ) -> list[tuple[str, list[Span]]]:
-    """One text, or several. Between them they have each learnt answer once."""
+    """One text, or several. Each answer that the loss covers is in exactly one of them."""
     messages, texts = conversation.messages, []
-    waiting = [i for i, learnt in enumerate(conversation.learnt) if learnt and _parts(messages[i])]
-    if not waiting:
+    remaining = [
+        i for i, learnt in enumerate(conversation.learnt) if learnt and _parts(messages[i])
+    ]
+    if not remaining:
         raise Skip("has no answer from the assistant")
-    while waiting:
-        last = waiting.pop()
+    while remaining:
+        last = remaining.pop()
         rendered = _Rendered(template, conversation, last + 1)
         rendered.require_context()
         spans = {last: rendered.find(last)}
-        for i in waiting:
-            with suppress(Skip):  # it waits for a shorter text
+        for i in remaining:
+            with suppress(Skip):  # this text has cut it, so a shorter text will hold it
                 spans[i] = rendered.find(i)
-        waiting = [i for i in waiting if i not in spans]
+        remaining = [i for i in remaining if i not in spans]
         texts.append((rendered.text, [spans[i] for i in sorted(spans)]))
     return texts[::-1]
 
@@ -75,7 +77,7 @@ class _Rendered:
             if marker not in text:
                 raise no_place_for(f"a turn of {role!r:.40}")
         if "tools" in self.variables:
-            with suppress(Skip):  # a template that cannot do without them has read them
+            with suppress(Skip):  # a template that fails without the tools does use them
                 others = {name: value for name, value in self.variables.items() if name != "tools"}
                 text = self.template.render(self.messages, others)
             if text == self.text:
@@ -91,7 +93,7 @@ class _Rendered:
         if "tool_calls" in message:
             alone = self._render(self.messages[: i + 1])
             closing = alone[self._end(self.messages[: i + 1], i, alone, 0) :]
-            closed_at = end + _common_start(closing, text[end:])
+            closed_at = end + _common_prefix_length(closing, text[end:])
         said = _squeezed(text[start : closed_at or end])
         for name, spellings in _parts(message, with_arguments=not self.template.calls_by_name):
             if not any(_squeezed(spelling) in said for spelling in spellings):
@@ -101,17 +103,18 @@ class _Rendered:
     def _start(self, i: int) -> int:
         past = self.messages[:i]
         head = self._render([*past, {"role": "assistant", "content": MARKER}]).partition(MARKER)[0]
-        start = _common_start(head, self.text)
+        start = _common_prefix_length(head, self.text)
         if not past:
             return start
-        # The model writes all that follows its cue, such as an empty <think> block.
+        # The answer starts right after the generation prompt, so it has any empty <think> block.
         prompt = self._render(past, prompt=True)
-        cue = prompt[_common_start(self._render(past), prompt) :]
+        generation_prompt = prompt[_common_prefix_length(self._render(past), prompt) :]
         past_ends = self._end_of_turn(i - 1)
-        if start < past_ends:  # the text has another past than this answer had
+        if start < past_ends:  # the template has rewritten the turns before this answer
             raise no_place_for("an answer")
-        if cue and past_ends <= (cued := self.text.rfind(cue, 0, start + len(cue))):
-            return cued + len(cue)
+        found = self.text.rfind(generation_prompt, 0, start + len(generation_prompt))
+        if generation_prompt and found >= past_ends:
+            return found + len(generation_prompt)
         # `<think>` in one text and `<tool_call>` in the other begin with the same letters.
         cut_tag = re.search(r"</?\w*$", self.text[past_ends:start])
         return start - len(cut_tag[0]) if cut_tag else start
@@ -127,11 +130,11 @@ class _Rendered:
         changed = self._render([*messages[:i], other, *messages[i + 1 :]])
         if changed == text:
             raise no_place_for("an answer")
-        return len(text) - _common_start(changed[::-1], text[start:][::-1])
+        return len(text) - _common_prefix_length(changed[::-1], text[start:][::-1])
 
 
 def _changed(message: Message, calls_by_name: bool) -> Message:
-    """With another ending. A call keeps its name if it can, since the tool's turn may repeat it."""
+    """The message with another ending. A call keeps its name, which a tool's turn may repeat."""
     if "tool_calls" not in message:
         return message | {"content": MARKER}
     *others, call = message["tool_calls"]
@@ -175,5 +178,5 @@ def _squeezed(text: str) -> str:
     return text.translate(dict.fromkeys(map(ord, " \t\r\n"))).strip()
 
 
-def _common_start(a: str, b: str) -> int:
-    return len(os.path.commonprefix([a, b]))  # noqa: RUF071  # by characters, as it should
+def _common_prefix_length(a: str, b: str) -> int:
+    return len(os.path.commonprefix([a, b]))  # noqa: RUF071  # characters, not paths

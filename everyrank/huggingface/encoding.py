@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-import template
-from answers import Span, texts_with_answers
-from everyrank import BadInput, huggingface
+from everyrank import huggingface
 from everyrank.data import examples, messages, rows
-from pretrained import Pretrained
-from template import ChatTemplate, Conversation
+from everyrank.errors import BadInput
+from everyrank.huggingface import template
+from everyrank.huggingface.answers import Span, texts_with_answers
+from everyrank.huggingface.pretrained import Pretrained
+from everyrank.huggingface.template import ChatTemplate, Conversation
 
 #: Tokenising takes some 200 bytes of memory for each character, so a text is read this far, or as
 #: far as the context needs.
@@ -23,10 +24,20 @@ _ENOUGH_CHARACTERS = 2**18
 
 
 @dataclass(frozen=True)
-class Encoded:
+class Example:
     tokens: np.ndarray
-    #: Whether each token is the assistant's, or ends an answer.
+    #: Whether the loss covers each token. The first has nothing to be predicted from.
     labelled: np.ndarray
+
+
+def count_labels(batch: Iterable[Example]) -> int:
+    return sum(int(example.labelled.sum()) for example in batch)
+
+
+@dataclass(frozen=True)
+class Encoded(Example):
+    """A row before it is cut to the context. Its answers and their end tokens are labelled."""
+
     #: The tokens up to the last answer's end. If that is far past the context, it is an estimate,
     #: and ``tokens`` stops short of it.
     length: int
@@ -34,7 +45,13 @@ class Encoded:
 
 class Encoder:
     def __init__(self, source: Pretrained, chat_template: str | None = None) -> None:
-        self.tokenizer = tokenizer = _load(source)
+        self.tokenizer = tokenizer = load_tokenizer(source)
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise BadInput(f"--model {source.name} needs a tokenizer.json, for its tokens' places.")
+        if tokenizer.eos_token_id is None:
+            raise BadInput(
+                f"--model {source.name}: its tokenizer has no eos_token to end a text with."
+            )
         #: What the tokenizer puts before a plain text.
         self.start = [t for t in tokenizer.encode("a")[:1] if t == tokenizer.bos_token_id]
         plain = ("{{ bos_token }}" if self.start else "") + template.PLAIN
@@ -50,7 +67,7 @@ class Encoder:
         self.ends: set[int] = set()
 
         tokens = [tokenizer.eos_token_id]
-        with suppress(rows.Skip):  # the rows will say why
+        with suppress(rows.Skip):  # a template that refuses this will refuse the rows, with why
             chat = [template.QUESTION, {"role": "assistant", "content": "So."}]
             tokens = self._encode(Conversation(chat, [False, True]), 2**10)[0].tokens.tolist()
         self._stops.add(tokens[-1])
@@ -61,10 +78,11 @@ class Encoder:
 
     @property
     def definition(self) -> str:
-        """All that decides the tokens."""
+        """All that decides the tokens, this folder's code included: the key for their cache."""
         own = self.tokenizer
         special = [own.eos_token_id, own.bos_token_id, sorted(self._stops)]
-        return json.dumps([own.backend_tokenizer.to_str(), own.chat_template, special])
+        code = [path.read_text("utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
+        return json.dumps([own.backend_tokenizer.to_str(), own.chat_template, special, code])
 
     def plain(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
@@ -87,7 +105,7 @@ class Encoder:
         if not row.is_chat and len(row.turns) == 2 and self._control_in(row.turns[0].content):
             return [self._already_rendered(row.turns[0].content, row.turns[1].content, context)]
         learnt = [turn.is_learnt and i >= row.prompt_turns for i, turn in enumerate(row.turns)]
-        # Answers far past the context would only be rendered again and again.
+        # Finding an answer renders the whole conversation, so skip those far past the context.
         starts = [0, *accumulate(len(turn.content) + 32 for turn in row.turns)]
         answers = [i for i in range(len(learnt)) if learnt[i]]
         near = [i for i in answers if starts[i] < 32 * context + 1000] or answers[:1]
@@ -198,17 +216,16 @@ def read_template(file: Path | None) -> str | None:
         raise BadInput(f"--chat-template: {error}") from None
 
 
-def _load(source: Pretrained) -> Any:
+def has_tokenizer(source: Pretrained) -> bool:
+    return any(source.folder.glob("tokenizer*")) or any(source.folder.glob("vocab*"))
+
+
+def load_tokenizer(source: Pretrained) -> Any:
     auto = huggingface.require("transformers").AutoTokenizer
-    if not any(source.folder.glob("tokenizer*")) and not any(source.folder.glob("vocab*")):
+    if not has_tokenizer(source):
         raise BadInput(f"--model {source.name} has no tokenizer.")
     try:
-        tokenizer = auto.from_pretrained(source.folder, trust_remote_code=False)
+        return auto.from_pretrained(source.folder, trust_remote_code=False)
     except Exception as error:  # each kind of tokenizer has errors of its own
         reason = huggingface.first_line(error)
         raise BadInput(f"--model {source.name}: its tokenizer does not load: {reason}") from None
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise BadInput(f"--model {source.name} needs a tokenizer.json, for its tokens' places.")
-    if tokenizer.eos_token_id is None:
-        raise BadInput(f"--model {source.name}: its tokenizer has no eos_token to end a text with.")
-    return tokenizer

@@ -2,9 +2,10 @@
 
 import copy
 import json
+import math
 import shutil
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,87 +17,133 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-import lora
-import pretrained
-from everyrank import huggingface, training
+from everyrank import huggingface
+from everyrank.huggingface import lora, pretrained, structure
 from everyrank.training.checkpoints import EXPORT, INDEX
-from settings import Config
 
 IS_WHOLE = "tensors of the source that the export lacks"
 _METADATA = {"format": "pt"}
 _ADAPTER = ("adapter/adapter_config.json", "adapter/adapter_model.safetensors")
+_TEMPLATES = "additional_chat_templates"
+_WEIGHTS = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", ".h5", ".msgpack"}
+_ROWS = {".arrow", ".csv", ".jsonl", ".ndjson", ".parquet", ".tsv", ".gz", ".zst"}
+_LARGEST_SMALL_FILE = 2**27
 
 
 @dataclass(frozen=True)
 class Description:
-    """The export's files beside its weights."""
+    """What an export holds. It is known before training, so that its names can be reserved."""
 
     source: pretrained.Pretrained
+    #: The type of the weights that have changed.
+    dtype: torch.dtype
+    #: The small files that are the source's, and the texts of those that differ.
     copied: list[str]
-    #: The texts of those that differ from the source's.
     written: dict[str, str]
     has_adapter: bool
 
     @property
     def names(self) -> list[str]:
+        """The files beside the weights."""
         return [*self.copied, *self.written, *(_ADAPTER if self.has_adapter else ())]
 
 
 def describe(
-    config: Config, source: pretrained.Pretrained, chat_template: str | None, ends: list[int]
+    source: pretrained.Pretrained,
+    dtype: torch.dtype,
+    data: Iterable[Path | None],
+    chat_template: str | None = None,
+    ends: list[int] | None = None,
+    has_adapter: bool = False,
 ) -> Description:
-    model_config = huggingface.read_config(source.folder, source.name)
-    dtype = str(training.DTYPES[config.precision]).removeprefix("torch.")
-    for part in (model_config, model_config.get("text_config") or {}):
-        part.update(dict.fromkeys({"dtype", *part.keys() & {"torch_dtype"}}, dtype))
+    """``data`` is never copied. ``ends`` are further tokens for ``generate`` to stop at."""
+    config = huggingface.read_config(source.folder, source.name)
+    for part in (config, config.get("text_config") or {}):
+        part["dtype"] = str(dtype).removeprefix("torch.")
+        if "torch_dtype" in part:
+            part["torch_dtype"] = part["dtype"]
         if getattr(source.config, "tie_word_embeddings", None) is False:  # as the files have it
             part["tie_word_embeddings"] = False
-    # A base model's settings often lack the token that its template ends an answer with.
-    generation = source.generation | {"eos_token_id": [*dict.fromkeys(source.stop_tokens + ends)]}
-    generation.pop("_from_model_config", None)
-    written = {
-        "config.json": json.dumps(model_config, indent=2),
-        pretrained.GENERATION: json.dumps(generation, indent=2),
-    }
+    written = {"config.json": json.dumps(config, indent=2)}
+    if ends:  # a base model's settings often lack the token that its template ends an answer with
+        stop_tokens = list(dict.fromkeys(source.stop_tokens + ends))
+        generation = source.generation | {"eos_token_id": stop_tokens}
+        generation.pop("_from_model_config", None)
+        written[pretrained.GENERATION] = json.dumps(generation, indent=2)
     if chat_template:
         written["chat_template.jinja"] = chat_template
-    small = huggingface.small_files(source.folder, (config.data, config.val_data))
-    copied = [name for name in small if name not in written]
-    return Description(source, copied, written, bool(config.lora))
+    copied = [name for name in small_files(source.folder, data) if name not in written]
+    return Description(source, dtype, copied, written, has_adapter)
+
+
+def small_files(folder: Path, data: Iterable[Path | None] = ()) -> list[str]:
+    """What an export takes over from its source: the config, tokenizer, processor, licence…
+
+    Not weights, and nothing of a training run that may share the folder: its ``data``, other
+    files of rows, or the log and figures of a model that was itself trained here.
+    """
+    left_out = {path.resolve() for path in data if path}
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        figures = json.loads((folder / "run.json").read_bytes())["figures"]
+        left_out |= {(folder / figure["file"]).resolve() for figure in figures}
+
+    def belongs(path: Path) -> bool:
+        if not path.is_file() or path.name.startswith(".") or path.resolve() in left_out:
+            return False
+        if path.stat().st_size > _LARGEST_SMALL_FILE:
+            return False
+        if path.name in ("run.json", "mlflow.db") or path.name.endswith("-run-id.txt"):
+            return False
+        if (_WEIGHTS | _ROWS).intersection(map(str.lower, path.suffixes)):
+            return False
+        if path.suffix == ".json":  # a config is one object, and rows are a list or several
+            try:
+                return isinstance(json.loads(path.read_bytes()), dict)
+            except ValueError:
+                return False
+        return True
+
+    found = filter(belongs, [*folder.iterdir(), *folder.glob(f"{_TEMPLATES}/*")])
+    return sorted(path.relative_to(folder).as_posix() for path in found)
 
 
 @torch.no_grad()
 def write(
-    config: Config,
-    staging: AbstractContextManager[Path],
-    files: pretrained.Files,
-    model: Any,
     description: Description,
+    model: Any,
+    files: pretrained.Files | None,
+    staging: AbstractContextManager[Path],
+    shard_bytes: float = math.inf,
 ) -> int:
-    """Every rank calls it. Rank 0 writes, and holds one file of ``--shard-size`` at a time.
+    """Every rank of the model calls it. Rank 0 writes, and holds ``shard_bytes`` at a time.
 
-    It returns how many of the source's tensors the written files lack.
+    It returns how many tensors of the source's ``files`` the export lacks. Without ``files``,
+    the tensors are written under the model's own names.
     """
     adapter: dict[str, Tensor] = {}
-    blocks, source = _gathered(config, model, adapter), description.source
+    blocks, source = _gathered(model, description.dtype, adapter), description.source
     if dist.get_rank() != 0:
         for _ in blocks:  # each gather takes all the ranks
             pass
         return 0
     with staging as folder:
-        _write_shards(folder, _under_the_sources_names(files, blocks), config.shard_size * 1e9)
+        if files:
+            tensors = _under_the_sources_names(files, blocks)
+        else:
+            tensors = (named for block in blocks for named in block.items())
+        _write_shards(folder, tensors, shard_bytes)
         for name in description.copied:
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source.folder / name, folder / name)
         for name, text in description.written.items():
             (folder / name).write_text(text, encoding="utf-8")
-        if config.lora:
-            settings = copy.deepcopy(model.peft_config["default"])
-            settings.inference_mode, settings.base_model_name_or_path = True, source.name
-            settings.revision = huggingface.pin(source.name, source.folder)["revision"]
-            settings.save_pretrained(folder / "adapter")
+        if description.has_adapter:
+            peft_config = copy.deepcopy(model.peft_config["default"])
+            peft_config.inference_mode, peft_config.base_model_name_or_path = True, source.name
+            peft_config.revision = huggingface.pin(source.name, source.folder)["revision"]
+            peft_config.save_pretrained(folder / "adapter")
             save_file(adapter, folder / "adapter/adapter_model.safetensors", _METADATA)
-        return len(files.shapes.items() - _shapes_in(folder).items())
+        return len(files.shapes.items() - _shapes_in(folder).items()) if files else 0
 
 
 def _under_the_sources_names(
@@ -129,13 +176,13 @@ def _whole(tensor: Tensor) -> Tensor:
 
 
 def _gathered(
-    config: Config, model: Any, adapter: dict[str, Tensor]
+    model: Any, dtype: torch.dtype, adapter: dict[str, Tensor]
 ) -> Iterator[dict[str, Tensor]]:
     """Each block's whole tensors, with LoRA merged in. The adapter's own go into ``adapter``."""
-    state, tied = model.state_dict(), pretrained.aliases(model)
-    buffers, dtype = dict(model.named_buffers()), training.DTYPES[config.precision]
+    state, tied = model.state_dict(), structure.aliases(model)
+    buffers = dict(model.named_buffers())
     names = [name for name in state if name not in tied and ".lora_" not in name]
-    for group in pretrained.by_block(names):
+    for group in structure.by_block(names):
         block = {}
         for name in group:
             tensor = _whole(state[name])
@@ -174,6 +221,6 @@ def _write_shards(folder: Path, tensors: Iterator[tuple[str, Tensor]], limit: fl
     for i, name in enumerate(names):
         (folder / f"part-{i}").rename(folder / (name if len(parts) > 1 else EXPORT))
     if len(parts) > 1:
-        homes = {key: name for name, keys in zip(names, parts, strict=True) for key in keys}
-        index = {"metadata": {"total_size": total}, "weight_map": homes}
+        weight_map = {key: name for name, keys in zip(names, parts, strict=True) for key in keys}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
         (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True), encoding="utf-8")

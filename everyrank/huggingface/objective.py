@@ -1,4 +1,4 @@
-"""The model with its loss, as one module, and trying out what this model allows.
+"""The model with its loss, as one module, and a probe of which shortcuts this model allows.
 
 No list of architectures says what is safe. Before training, :meth:`Objective.calibrate` runs the
 model on a few tokens, to see what it does to its logits and whether packed examples stay apart.
@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import packing
-import pretrained
-from corpus import Example
-from everyrank import BadInput, training
+from everyrank import training
+from everyrank.errors import BadInput
+from everyrank.huggingface import packing, structure
+from everyrank.huggingface.encoding import Example
 from everyrank.training import Logits
 
 
@@ -30,16 +30,16 @@ class Objective(nn.Module):
         self.packs = False
         #: ``None`` if the chunked loss cannot make this model's logits.
         self.logits: Logits | None = None
-        self._own_attention = pretrained.language_model(model).config._attn_implementation
+        self._own_attention = structure.language_model(model).config._attn_implementation
 
     def forward(self, pack: packing.Pack, gradient_scale: Tensor | float = 1.0) -> Tensor:
         with training.mixed_precision(self.precision, pack.tokens.device):
             if self.logits is None:
-                logits = self._run(pack)[0, pack.places].float()
+                logits = self._run(pack)[0, pack.label_positions].float()
                 return F.cross_entropy(logits, pack.targets, reduction="sum")
             head = self.model.get_output_embeddings()
             return training.chunked_cross_entropy(
-                self._hidden(pack)[pack.places],
+                self._hidden(pack)[pack.label_positions],
                 head.weight,
                 pack.targets,
                 bias=head.bias,
@@ -50,7 +50,7 @@ class Objective(nn.Module):
     @torch.no_grad()
     def generate(self, prompts: Tensor, mask: Tensor, settings: dict[str, Any]) -> Tensor:
         """The new tokens, by the model's own ``generate``, with its own attention."""
-        text: Any = pretrained.language_model(self.model)
+        text: Any = structure.language_model(self.model)
         for_training = text.config._attn_implementation
         text.set_attn_implementation(self._own_attention)
         try:
@@ -67,12 +67,13 @@ class Objective(nn.Module):
 
     def _run(self, pack: packing.Pack) -> Tensor:
         # With a mask, the model does not search the positions for examples, which waits for a GPU.
-        packed = {"position_ids": pack.positions, "attention_mask": torch.ones_like(pack.tokens)}
+        mask = torch.ones_like(pack.tokens)
+        packed = {"position_ids": pack.positions, "attention_mask": mask} if self.packs else {}
         with packing.of_lengths(pack.lengths):
-            return self.model(pack.tokens, use_cache=False, **packed if self.packs else {}).logits
+            return self.model(pack.tokens, use_cache=False, **packed).logits
 
     def _hidden(self, pack: packing.Pack) -> Tensor:
-        """What goes into the output layer, ``[tokens, hidden size]``. That then gets no token."""
+        """The output layer's input, ``[tokens, hidden size]``. The layer itself gets no tokens."""
         inputs: list[Tensor] = []
 
         def intercept(head: nn.Module, args: tuple[Tensor]) -> Tensor:
@@ -92,19 +93,19 @@ class Objective(nn.Module):
         first, second = (Example(row, np.ones(len(row), bool)) for row in tokens)
         alone, both = packing.pack([second], device), packing.pack([first, second], device)
         expected = self._logits(alone)
-        if not self._poisoned(alone, slice(-1, None))[:-1].isfinite().all():
+        if not self._logits_with_nans(alone, slice(-1, None))[:-1].isfinite().all():
             self._refuse_unless_causal(second, expected, device)
         if type(head) is nn.Linear:
             self.logits = self._measure_logits(alone, head)
 
-        text: Any = pretrained.language_model(self.model)
+        text: Any = structure.language_model(self.model)
         own = self._own_attention
         if own in ("sdpa", "eager") and not _depends_on_length(text.config, context):
             self.packs = True
             with suppress(Exception):  # a model that wants its mask as a tensor can raise anything
                 text.set_attn_implementation(packing.packed_attention(own))
                 # If the first example reaches the second in any way, its NaNs do too.
-                found = self._poisoned(both, slice(both.lengths[0]))[both.lengths[0] :]
+                found = self._logits_with_nans(both, slice(both.lengths[0]))[both.lengths[0] :]
                 limit = 1e-3 if self.precision == "fp32" else 0.1
                 if (found - expected).norm() <= limit * expected.norm():
                     return
@@ -112,7 +113,7 @@ class Objective(nn.Module):
             text.set_attn_implementation(own)
 
     def _logits(self, pack: packing.Pack) -> Tensor:
-        """The model's own, ``[tokens, vocabulary]``. FSDP gathers only in a call of ``self``."""
+        """``[tokens, vocabulary]``, through ``self``, since FSDP gathers weights only then."""
         outputs: list[Tensor] = []
         chunked, self.logits = self.logits, None
         try:
@@ -122,9 +123,11 @@ class Objective(nn.Module):
             self.logits = chunked
         return outputs[0][0].float()
 
-    def _poisoned(self, pack: packing.Pack, places: slice) -> Tensor:
+    def _logits_with_nans(self, pack: packing.Pack, positions: slice) -> Tensor:
+        """The logits with NaNs for these embeddings. They spread to each token that sees them."""
+
         def poison(module: nn.Module, args: Any, embedded: Tensor) -> None:
-            embedded[0, places] = math.nan
+            embedded[0, positions] = math.nan
 
         with self.model.get_input_embeddings().register_forward_hook(poison):
             return self._logits(pack)
@@ -139,7 +142,7 @@ class Objective(nn.Module):
     def _measure_logits(self, pack: packing.Pack, head: nn.Linear) -> Logits | None:
         """Put known numbers in place of the output layer's, and see what the model returns."""
         known = torch.linspace(-60, 60, head.out_features, device=pack.tokens.device)
-        known[0], known[1] = 2**-10, 2**60
+        known[0], known[1] = 2**-10, 2**60  # a tiny one shows the scale, and a huge one the cap
         with head.register_forward_hook(lambda _, __, out: known.expand(out.shape).clone()):
             found = self._logits(pack)
         if found.shape[1] != len(known):
@@ -154,7 +157,7 @@ class Objective(nn.Module):
         layout = "Examples are packed" if self.packs else "This model runs its examples singly"
         if self.logits is None:
             return f"{layout}, and its logits are made whole."
-        changes = [f"scaled by {self.logits.scale:g}"] * (self.logits.scale != 1)
+        changes = [f"scaled by {self.logits.scale:g}"] if self.logits.scale != 1 else []
         changes += [f"capped at {self.logits.cap:g}"] if self.logits.cap else []
         return f"{layout}, and the logits are {' and '.join([*changes, 'made in chunks'])}."
 

@@ -4,11 +4,13 @@ Templates disagree on where reasoning goes and on how a tool call is written, an
 silence what they do not know. So each question is settled by rendering a small conversation.
 """
 
+import functools
 import itertools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from typing import Any
 
 from everyrank import huggingface
@@ -46,6 +48,33 @@ def no_place_for(what: str, remedy: str = _REMEDY) -> Skip:
     return Skip(f"has {what} that the chat template drops", remedy, strict=True)
 
 
+@functools.cache
+def _with_fixed_date(template: str) -> str:
+    """Some templates print today's date. A run that resumes tomorrow must get the same tokens.
+
+    ``transformers`` hands a template no function of ours, so a macro hides its ``strftime_now``.
+    """
+    if "strftime_now" not in template:
+        return template
+    codes = (f"%{letter}" for letter in ("-d", *"aAbBdeFHIjmMpSyY"))
+    filled = "".join(f" | replace('{code}', '{date(2025, 1, 1):{code}}')" for code in codes)
+    return "{% macro strftime_now(layout) %}{{ layout" + filled + " }}{% endmacro %}" + template
+
+
+def render(
+    tokenizer: Any, messages: Sequence[Message], variables: Mapping[str, Any], prompt: bool = False
+) -> str:
+    """With ``prompt``, the text ends where the model would begin its next answer."""
+    template = tokenizer.get_chat_template(tools=variables.get("tools"))
+    return tokenizer.apply_chat_template(
+        list(messages),
+        tokenize=False,
+        add_generation_prompt=prompt,
+        chat_template=_with_fixed_date(template),
+        **variables,
+    )
+
+
 class ChatTemplate:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
@@ -59,16 +88,9 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Message], variables: Mapping[str, Any], prompt: bool = False
     ) -> str:
-        """With ``prompt``, the text ends where the model would begin its next answer."""
+        """Raises ``Skip`` for a conversation that the template refuses."""
         try:
-            template = self.tokenizer.get_chat_template(tools=variables.get("tools"))
-            return self.tokenizer.apply_chat_template(
-                list(messages),
-                tokenize=False,
-                add_generation_prompt=prompt,
-                chat_template=huggingface.with_fixed_date(template),
-                **variables,
-            )
+            return render(self.tokenizer, messages, variables, prompt)
         except Exception as error:  # a template is a program, and can raise anything
             reason = huggingface.first_line(error)[:200]
             why = f"is refused by the chat template ({reason})"
