@@ -11,6 +11,7 @@ from sphinx.environment import BuildEnvironment
 
 from _ext import layout
 from everyrank import catalog
+from everyrank.common.wording import counted
 
 #: A change here can show on any page.
 _SHARED = ("everyrank", "_ext", "_static", "conf.py", "requirements.txt")
@@ -73,7 +74,7 @@ def announce(app: Sphinx, page: str, template: str, context: dict[str, Any], tre
         f'<a href="{escape(context["pathto"](name))}">{escape(app.env.titles[name].astext())}</a>'
         for name in banner["pages"]
     ]
-    html = f"Preview: {len(links)} page{'s' * (len(links) != 1)} changed since {base}. "
+    html = f"Preview: {counted(len(links), 'page')} changed since {base}. "
     html += " · ".join(links[:_SHOWN_AT_ONCE])
     html += _folded(f"{len(links) - _SHOWN_AT_ONCE} more", links[_SHOWN_AT_ONCE:])
     files = [f"<code>{escape(name)}</code>" for name in banner["shared"]]

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from _ext import layout
-from everyrank.catalog import Program
+from everyrank.catalog import Program, hashes
+from everyrank.common.wording import counted
+from everyrank.tools.gpu_check.importing import is_simulated
 
 SIMULATED = "Simulated GPUs"
 #: The order of a stamp's lines, and the columns of the status table.
@@ -59,10 +61,10 @@ def _length(record: dict[str, Any]) -> str:
         return ""
     if steps < default:
         return f"a run cut short to {steps:,} of {default:,} steps"
-    return f"a run of {steps:,} step{'s' * (steps > 1)}"
+    return f"a run of {counted(steps, 'step')}"
 
 
-def _outcome(record: dict[str, Any]) -> str:
+def _outcome(record: dict[str, Any], earlier_package: bool = False) -> str:
     """What ran, and then on what and when."""
     setting = [f"{name} {version}" for name, version in record.get("versions", {}).items()]
     length, result = _length(record), ""
@@ -70,7 +72,7 @@ def _outcome(record: dict[str, Any]) -> str:
         ranks, checks = record["world_size"], record["checks"]
         result = (
             f"{sum(check['passed'] for check in checks)} of {len(checks)} checks passed on "
-            f"{ranks} rank{'s' * (ranks > 1)} over {record['backend']}"
+            f"{counted(ranks, 'rank')} over {record['backend']}"
         )
         result += f", in {length}." if length else "."
     elif length:
@@ -81,11 +83,14 @@ def _outcome(record: dict[str, Any]) -> str:
         setting.append(record["hardware"])
     if "torch" in record:
         setting.append(f"torch {record['torch']}")
-    return _line(result, ", ".join([*setting, record["date"]]) + ".")
+    setting.append(record["date"])
+    if earlier_package:
+        setting.append("with an earlier package")
+    return _line(result, ", ".join(setting) + ".")
 
 
 def _kind(record: dict[str, Any]) -> str:
-    if record["place"].startswith(SIMULATED) or "Stand-in" in record["hardware"]:
+    if record["place"].startswith(SIMULATED) or is_simulated(record["hardware"]):
         return "simulated"
     if record.get("validated_only"):
         return "validated"
@@ -98,14 +103,16 @@ def from_record(program: Program, record: dict[str, Any]) -> Evidence:
     kind, place = _kind(record), _line(record["place"])
     if kind == "simulated" and place.startswith("GPU"):
         place = SIMULATED
+    age = hashes.age(record, hashes.for_record(program, record.get("program", "")))
     state, warning = kind, ""
-    if record["source_hash"] != program.source_hash():
-        state, warning = "stale", "Out of date: the source has changed since this."
+    if age == "out of date":
+        state, warning = "stale", "Out of date: the program has changed since this."
     elif record.get("status", "passed") != "passed":
         state, warning = "failed", "The run did not pass."
     start = _line(warning, _CAVEATS.get(kind, ""))
-    full = _line(start, record.get("summary") or "", _outcome(record))
-    brief = _line(start, _outcome(record)) if "checks" in record else full
+    outcome = _outcome(record, earlier_package=age == "earlier package")
+    full = _line(start, record.get("summary") or "", outcome)
+    brief = _line(start, outcome) if "checks" in record else full
     return Evidence((program.name, record.get("program", program.name)), place, state, brief, full)
 
 

@@ -6,13 +6,18 @@ from pathlib import Path
 from docutils import nodes
 from sphinx.util.docutils import SphinxDirective
 
+from everyrank.catalog import hashes
 from everyrank.tools.gpu_check import benchmarks, importing
 
 _NOT_MEASURED = {
-    "mfu": "**MFU is not measured.** No GPU has run the `gpu` preset, so whether it meets its "
-    "target is unknown.",
+    "mfu": "**MFU is not measured.** No GPU has run the `gpu` preset.",
     "memory": "**The planner's memory estimate has not been compared with a GPU's peak.**",
     "trl": "**No GPU has run the fine-tuning trainer beside TRL.**",
+}
+_AGES = {
+    "current": "",
+    "earlier package": ", with an earlier package",
+    "out of date": ". **Out of date:** the program has changed since",
 }
 
 
@@ -28,8 +33,7 @@ def markdown(records: Path, name: str) -> str:
     for path in sorted((records / importing.BENCHMARKS).glob(f"{name}-*.json")):
         record = json.loads(path.read_bytes())
         where = f"{record['hardware']}, torch {record['torch']}, {record['date']}"
-        if record["source_hash"] != benchmarks.source_hash(name):
-            where += ". **Out of date:** the source has changed since"
+        where += _AGES[hashes.age(record, benchmarks.record_hashes(name))]
         lines += [f"{where}.", "", "| measure | ours | baseline | ratio |", "|---|---|---|---|"]
         for row in record["rows"]:
             ours, baseline = row["ours"], row["baseline"]

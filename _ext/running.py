@@ -22,7 +22,7 @@ from sphinx.util import logging
 
 from _ext import layout
 from everyrank import catalog
-from everyrank.catalog import Program
+from everyrank.catalog import Program, hashes
 
 logger = logging.getLogger(__name__)
 #: A page that runs for longer has hung in a way that no rank's own timeout can see.
@@ -44,7 +44,7 @@ def _label(program: Program) -> str:
 
 
 def _cache_key(program: Program) -> str:
-    return f"{program.source_hash()} {torch.__version__} {platform.python_version()}"
+    return f"{hashes.for_build(program)} {torch.__version__} {platform.python_version()}"
 
 
 def _key_file(program: Program) -> Path:
@@ -67,7 +67,7 @@ def choose_pages(app: Sphinx, config: Config) -> None:
 
 
 def forget_stale_pages(app: Sphinx) -> None:
-    """sphinx-gallery's cache sees only ``main.py``. Ours sees its siblings and the runtime too."""
+    """sphinx-gallery's cache sees only ``main.py``. Ours sees its siblings and the package too."""
     root = Path(app.srcdir)
     fresh = set()
     for program in catalog.programs(root):

@@ -1,11 +1,16 @@
-"""Writing records/: what a test saw on hardware or a service that the site's builder lacks."""
+"""Writing a record: what a test saw on hardware or a service that the site's builder lacks."""
 
 import json
 import re
 from datetime import UTC, datetime
 
 from everyrank import catalog
+from everyrank.catalog import hashes
 from everyrank.launch import devices
+from everyrank.tools.gpu_check.importing import is_simulated
+
+#: `make records` copies them from here to records/, so that no test changes a tracked file.
+FOLDER = catalog.ROOT / "_build" / "records"
 
 
 def save(
@@ -19,7 +24,7 @@ def save(
     stand_in=False,
     stand_in_nodes=False,
 ):
-    """Call it last, after the test's assertions. It writes records/<name>/<place>.json.
+    """Call it last, after the test's assertions. It writes <name>/<place>.json in ``FOLDER``.
 
     :param name: the program whose page shows the record.
     :param place: a short label, which starts with its platform: "Slurm", "Slurm, preempted".
@@ -27,7 +32,7 @@ def save(
     :param run: the job's parsed ``run.json``, if a job ran.
     :param versions: those of the outside software, such as ``{"Slurm": "22.05.8"}``.
     :param validated_only: the real software accepted files or requests, and no job ran on it.
-    :param stand_in: a job ran, but on a stand-in for the service or the GPUs.
+    :param stand_in: a job ran, but on a stand-in for the service.
     :param stand_in_nodes: the software was real, and its nodes were network namespaces.
     """
     record = {
@@ -40,10 +45,10 @@ def save(
         "validated_only": validated_only,
         "stand_in": stand_in,
         "stand_in_nodes": stand_in_nodes,
-        "source_hash": catalog.find(name).source_hash(),
     }
-    if place.upper().startswith("GPU") and "Stand-in" in record["hardware"]:
+    record |= hashes.for_record(catalog.find(name), record.get("program", ""))
+    if place.upper().startswith("GPU") and is_simulated(record["hardware"]):
         raise ValueError(f'{record["hardware"]} is no GPU. Its place is "Simulated GPUs".')
-    path = catalog.ROOT / "records" / name / (re.sub(r"\W+", "-", place.lower()) + ".json")
-    path.parent.mkdir(exist_ok=True)
+    path = FOLDER / name / (re.sub(r"\W+", "-", place.lower()) + ".json")
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")

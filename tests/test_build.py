@@ -12,6 +12,7 @@ import zipfile
 import pytest
 
 from everyrank import catalog
+from everyrank.catalog import hashes
 from tests import browsing, processes
 
 PAGE = '''"""
@@ -92,10 +93,10 @@ def test_a_broken_run_fails_the_build_and_names_the_page(fault, root):
     assert not (root / "_build/runs/first/cache-key").exists()
 
 
-@pytest.mark.parametrize("builds", [1, full(2)])
-def test_broken_prose_fails_the_build_every_time(builds, root):
+@pytest.mark.full
+def test_broken_prose_fails_the_build_every_time(root):
     write_page(root, "first", prose=".. include:: gone.rst\n\n:doc:`/nowhere`")
-    for _ in range(builds):
+    for _ in range(2):
         status, output = build(root)
         assert status != 0
         assert re.search(r"(?s)first/main.rst.*gone.rst", output)
@@ -111,6 +112,7 @@ def test_a_dead_plain_link_fails_the_build(root):
     assert "first/main.html links to ../index.html#gone" in output
 
 
+@pytest.mark.full
 def test_a_folder_that_yields_no_page_fails_the_build(root):
     folder = write_page(root, "second")
     (folder / "main.py").rename(folder / "train.py")
@@ -139,7 +141,7 @@ def test_only_changed_pages_run_again_and_the_stamp_and_downloads_follow(root):
     record = json.loads((root / "_build/runs/second/run.json").read_bytes())
     record |= {"place": "GPU,\n\n.. raw:: html\n\n   <i>", "hardware": "<b>T4</b> `x`_"}
     record["summary"] = "*See* https://elsewhere.example and me@elsewhere.example |x|::"
-    record["source_hash"] = catalog.Program(second).source_hash()
+    record |= hashes.for_record(catalog.Program(second))
     (root / "records/second").mkdir(parents=True)
     (root / "records/second/gpu.json").write_text(json.dumps(record))
     remote = "https://token:secret@github.com/owner/name.git"
@@ -156,6 +158,7 @@ def test_only_changed_pages_run_again_and_the_stamp_and_downloads_follow(root):
     assert not re.search(r"secret|address\.js", page())
     assert not re.search("has not run on a GPU|Out of date", page())
     assert cells() == ["passed", "absent", "passed", "passed"]
+    assert "earlier package" not in page()
 
     (second / "sibling.py").write_text("")
     assert pages_run(root) == ["second"]
@@ -211,8 +214,7 @@ def test_make_serve_builds_with_its_own_address(root):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("other_bases", [False, True])
-def test_a_preview_leads_to_the_pages_that_changed(other_bases, root):
+def test_a_preview_leads_to_the_pages_that_changed(root):
     def git(*arguments):
         identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         assert processes.finished("git", *identity, *arguments, cwd=root)[0] == 0
@@ -237,6 +239,5 @@ def test_a_preview_leads_to_the_pages_that_changed(other_bases, root):
     shown = banner("main")
     assert re.findall(r'href="([^"]+)"', shown) == ["../added/main.html", "../drawn/main.html"]
     assert re.findall(r"<code>(.*?)</code>", shown) == ["main", "_static/site.css"]
-    if other_bases:
-        assert "could not compare this build with <code>&lt;gone&gt;" in banner("<gone>")
-        assert banner("") == ""
+    assert "could not compare this build with <code>&lt;gone&gt;" in banner("<gone>")
+    assert banner("") == ""

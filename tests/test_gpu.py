@@ -1,4 +1,4 @@
-"""`make test-gpu`: `everyrank gpu-check` on real GPUs. What passes is saved under records/."""
+"""`make test-gpu`: `everyrank gpu-check` on real GPUs. What passes becomes a record."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import torch
 from everyrank import catalog
 from everyrank.tools import gpu_check
 from everyrank.tools.gpu_check import programs, schedule
-from tests import harness
+from tests import harness, records
 
 ARCHIVE = catalog.ROOT / "_build" / "gpu-check.zip"
 
@@ -24,7 +24,8 @@ def results(request):
     ARCHIVE.unlink(missing_ok=True)
     names = [test.callspec.params["name"] for test in tests]
     gpu_check.main([*names, "--time-scale", "4", "--out", str(ARCHIVE)])
-    gpu_check.main(["--import", str(ARCHIVE)])
+    records.FOLDER.mkdir(exist_ok=True)
+    gpu_check.main(["--import", str(ARCHIVE), "--records", str(records.FOLDER)])
     with zipfile.ZipFile(ARCHIVE) as archive:
         return {r["name"]: r for r in json.loads(archive.read("report.json"))["results"]}
 

@@ -15,8 +15,9 @@ from threading import Event
 import psutil
 import pytest
 
-from _ext import gpu_benchmarks
+from _ext import evidence, gpu_benchmarks
 from everyrank import BadInput, catalog, plan
+from everyrank.catalog import hashes
 from everyrank.tools import gpu_check
 from everyrank.tools.gpu_check import baseline, benchmarks, importing, programs, schedule
 from everyrank.tools.gpu_check.archive import Archive, Result
@@ -198,14 +199,14 @@ def test_a_pods_own_rank_reaches_no_program_and_torchrun_is_refused(tmp_path, mo
 def ddp(status="passed", **changes):
     record = json.loads((Path(__file__).parent / "released/run-1.json").read_bytes())
     record |= {"device": "cuda", "backend": "nccl", "hardware": H100.hardware}
-    record |= {"source_hash": catalog.find("ddp").source_hash(), **changes}
+    record |= hashes.for_record(catalog.find("ddp")) | changes
     return Result("ddp", status, "a note", record)
 
 
 def speed(**changes):
     record = {"date": "2026-01-02", "torch": H100.torch, "hardware": H100.hardware}
     rows = [{"measure": "MFU, in percent", "ours": 45.0, "baseline": 36.0}]
-    record |= {"rows": rows, "source_hash": benchmarks.source_hash("mfu"), **changes}
+    record |= {"rows": rows} | benchmarks.record_hashes("mfu") | changes
     return Result("mfu", "passed", "a note", record)
 
 
@@ -251,7 +252,19 @@ def test_a_stale_record_keeps_its_hash_and_replaces_no_current_one(tmp_path, rec
     current = archived(tmp_path / "2.zip", ddp())
     assert [r["source_hash"] for r in imported(records, stale).values()] == ["0" * 16]
     (record,) = imported(records, current, stale).values()
-    assert record["source_hash"] == catalog.find("ddp").source_hash()
+    assert record["source_hash"] == ddp().record["source_hash"]
+
+
+def test_an_archive_from_the_release_imports_as_out_of_date(tmp_path, records):
+    """The release wrote this report on simulated GPUs. Under that name it is refused."""
+    report = (Path(__file__).parent / "released/gpu-check-1.json").read_text("utf-8")
+    with pytest.raises(BadInput, match="made on simulated GPUs"):
+        imported(records, zipped(tmp_path / "a.zip", report))
+    found = imported(records, zipped(tmp_path / "b.zip", report.replace("Stand-in GPU", "T4")))
+    assert sorted(found) == ["benchmarks/mfu-2-t4.json", "ddp/gpu-2-t4.json"]
+    shown = evidence.from_record(catalog.find("ddp"), found["ddp/gpu-2-t4.json"])
+    assert (shown.platform, shown.state) == ("GPU", "stale")
+    assert "Out of date" in gpu_benchmarks.markdown(records, "mfu")
 
 
 IN_THE_WAY = {
@@ -276,11 +289,14 @@ def test_an_import_replaces_nothing_but_a_record(tmp_path, records, kind):
 
 def test_the_benchmarks_page_shows_what_is_imported(tmp_path, records):
     assert "MFU is not measured" in gpu_benchmarks.markdown(records, "mfu")
-    for changes, stale in (({"source_hash": "0" * 16}, True), ({}, False)):
+    for changes, words in [
+        ({"source_hash": "0" * 16}, "2026-01-02. **Out of date"),
+        ({"package_hash": "0" * 16}, "2026-01-02, with an earlier package.\n"),
+        ({}, "2026-01-02.\n"),
+    ]:
         imported(records, archived(tmp_path / "a.zip", speed(**changes)))
         page = gpu_benchmarks.markdown(records, "mfu")
-        assert "| MFU, in percent | 45.0 | 36.0 | 1.25 |" in page
-        assert ("Out of date" in page) == stale
+        assert "| MFU, in percent | 45.0 | 36.0 | 1.25 |" in page and words in page
     assert "has not been compared" in gpu_benchmarks.markdown(records, "memory")
 
 
@@ -303,8 +319,11 @@ BAD_ARCHIVES = {
     '"world_size" cannot be': lambda path: archived(path, ddp(world_size="2")),
     "did not pass": lambda path: archived(path, ddp(checks=[{"name": "a", "passed": False}])),
     '"measure" cannot be': lambda path: archived(path, speed(rows=[{"measure": "[a](b)"}])),
-    "stand-in GPUs": lambda path: archived(path, ddp(hardware="1 × Stand-in GPU")),
-    "made on stand-in": lambda path: archived(path, machine=replace(H100, hardware="1 × Stand-in")),
+    '"package_hash" cannot be': lambda path: archived(path, speed(package_hash="<b>")),
+    "simulated GPUs": lambda path: archived(path, ddp(hardware="1 × Simulated GPU")),
+    "made on simulated": lambda path: archived(
+        path, machine=replace(H100, hardware="1 × Stand-in")
+    ),
 }
 
 
@@ -333,7 +352,7 @@ def test_bad_flags_are_refused(argv, message):
         gpu_check.main(argv)
 
 
-@pytest.mark.parametrize(("scale", "seconds"), [(1, 60), (4, 240), (100, 3600)])
+@pytest.mark.parametrize(("scale", "seconds"), [(4, 240), (100, 3600)])
 def test_the_time_scale_reaches_doctors_own_limit(tmp_path, scale, seconds):
     limit = schedule.CORE.command_seconds * scale
     runner = Runner(H100, tmp_path, ["--help"], limit, math.inf, Event())

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from everyrank import BadInput, catalog
+from everyrank.catalog import hashes
 from everyrank.tools import cli
 from tests import browsing, harness, outside
 from tests.readers import ACTIVATE, new_reader
@@ -38,11 +39,20 @@ def try_a_download_and_the_commands(reader):
     assert (reader.folder / "my lesson/main.py").read_text("utf-8") == harness.source("ddp")
 
 
+HASHES = """
+import json
+from everyrank.catalog import find, hashes
+print(json.dumps(hashes.for_record(find("slurm"), "finetune")))
+"""
+
+
 @pytest.mark.site
 def test_the_home_pages_commands(offline):
+    """The wheel has the checkout's hashes, so a reader's records count."""
     assert "checks passed" in offline.run(offline.commands("index.html", "python3 -m venv"))
     assert list(offline.folder.glob(".venv/lib/*/site-packages/everyrank/programs"))
-    try_a_download_and_the_commands(offline)
+    installed = offline.run(ACTIVATE, f"python -c {shlex.quote(HASHES)}")
+    assert json.loads(installed) == hashes.for_record(catalog.find("slurm"), "finetune")
 
 
 @pytest.mark.site
@@ -81,36 +91,21 @@ def test_from_a_git_url(offline):
     try_a_download_and_the_commands(offline)
 
 
-@pytest.fixture(scope="module", params=["python3 -m venv", "uv venv"], ids=["pip", "uv"])
-def online(request, tmp_path_factory, address):
+@pytest.fixture(params=["python3 -m venv", "uv venv"], ids=["pip", "uv"])
+def online(request, tmp_path, address):
     """A reader who took every dependency from the package index, and so lacks any that we forgot
     to declare. That is several gigabytes.
     """
-    reader = new_reader(folder := tmp_path_factory.mktemp("reader"), address)
+    reader = new_reader(tmp_path, address)
     if request.param.startswith("uv"):
         uv = shutil.which("uv", path=sysconfig.get_path("scripts")) or outside.tool("uv")
-        (folder / "bin/uv").symlink_to(uv)
+        (tmp_path / "bin/uv").symlink_to(uv)
     try:
         install = reader.commands("index.html", request.param).removesuffix("everyrank run ddp")
         reader.run(install, timeout=3600)
         yield reader
     finally:
         reader.run("rm -rf .venv")
-
-
-@pytest.mark.full
-def test_the_declared_dependencies_run_a_lesson(online):
-    online.run(ACTIVATE, "pip check")
-    try_a_download_and_the_commands(online)
-    tested = harness.record(catalog.ROOT / "_build/runs/ddp")["torch"]
-    installed = harness.record(next(online.folder.glob("runs/ddp-*")))["torch"]
-    assert installed.partition("+")[0] == tested.partition("+")[0]
-
-
-@pytest.mark.full
-def test_the_declared_dependencies_run_the_tools(online):
-    assert json.loads(online.run(ACTIVATE, "everyrank plan llama3-8b --gpus 8 --json"))["layouts"]
-    online.run(ACTIVATE, "everyrank doctor")
 
 
 IMPORT_EVERYTHING = """
@@ -130,7 +125,16 @@ for program in everyrank.catalog.programs():
 
 
 @pytest.mark.full
-def test_the_declared_dependencies_cover_every_programs_imports(online):
+@pytest.mark.rotates(1)
+def test_the_declared_dependencies_cover_a_lesson_the_tools_and_every_import(online):
+    online.run(ACTIVATE, "pip check")
+    try_a_download_and_the_commands(online)
+    tested = harness.record(catalog.ROOT / "_build/runs/ddp")["torch"]
+    installed = harness.record(next(online.folder.glob("runs/ddp-*")))["torch"]
+    assert installed.partition("+")[0] == tested.partition("+")[0]
+
+    assert json.loads(online.run(ACTIVATE, "everyrank plan llama3-8b --gpus 8 --json"))["layouts"]
+    online.run(ACTIVATE, "everyrank doctor")
     output = online.run(ACTIVATE, f"python -c {shlex.quote(IMPORT_EVERYTHING)}")
     assert set(harness.NAMES) <= set(output.splitlines())
 

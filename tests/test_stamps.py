@@ -4,7 +4,8 @@ import pytest
 
 from _ext import evidence
 from everyrank import catalog
-from tests import records
+from everyrank.catalog import hashes
+from tests import processes, records
 
 RUN = {
     "status": "passed",
@@ -24,8 +25,7 @@ def saved(tmp_path, monkeypatch):
     program = catalog.Program(tmp_path / "examples" / "page")
     program.folder.mkdir(parents=True)
     program.main.write_text("")
-    (tmp_path / "records").mkdir()
-    monkeypatch.setattr(catalog, "ROOT", tmp_path)
+    monkeypatch.setattr(records, "FOLDER", tmp_path / "records")
     monkeypatch.setattr(catalog, "find", lambda name: program)
 
     def saved(place, run=RUN, **options):
@@ -56,7 +56,7 @@ def test_a_record_says_what_ran(run, words, saved):
     [
         ("Two nodes", {"stand_in_nodes": True}, "stand-in nodes", "stand-in nodes"),
         ("SageMaker", {"stand_in": True}, "stand-in service", "not the service itself"),
-        ("Simulated GPUs, T4", {"stand_in": True}, "simulated", "cannot show speed"),
+        ("Simulated GPUs, T4", {}, "simulated", "cannot show speed"),
         ("Kubernetes", {"validated_only": True}, "validated", "no job run"),
         ("Slurm", {"run": RUN | {"status": "failed"}}, "failed", "did not pass"),
     ],
@@ -69,14 +69,25 @@ def test_only_the_real_thing_counts_as_a_run(place, options, cell, words, saved)
     assert [line.brief for line in known["GPU"]] == ["This program has not run on a GPU."]
 
 
-def test_a_stand_in_cannot_pass_for_a_gpu(saved, tmp_path):
+@pytest.mark.parametrize("hardware", ["2 × Simulated GPU", "2 × Stand-in GPU"])
+def test_a_simulation_cannot_pass_for_a_gpu(hardware, saved, tmp_path):
     with pytest.raises(ValueError, match="is no GPU"):
-        saved("GPU, shared", RUN | {"hardware": "2 × Stand-in H100"})
+        saved("GPU, shared", RUN | {"hardware": hardware})
     assert not list(tmp_path.glob("records/*/*"))
     program = catalog.find("page")
-    sent = RUN | {"place": "GPU", "hardware": "2 × Stand-in H100", "date": "2026-01-01"}
-    found = evidence.from_record(program, sent | {"source_hash": program.source_hash()})
+    sent = RUN | {"place": "GPU", "hardware": hardware, "date": "2026-01-01"}
+    found = evidence.from_record(program, sent | hashes.for_record(program))
     assert (found.platform, found.state) == ("Simulated GPUs", "simulated")
+
+
+def test_a_record_outlasts_new_prose_and_a_new_package(saved, monkeypatch):
+    (found,) = saved("GPU")["GPU"]
+    assert "earlier package" not in found.full
+    catalog.find("page").main.write_text("# A comment.")
+    monkeypatch.setattr(hashes, "_package_hash", lambda: "0" * 16)
+    (found,) = evidence.read_records([catalog.find("page")])
+    assert found.state == "passed"
+    assert found.brief.endswith("with an earlier package.")
 
 
 def test_an_outdated_record_still_says_that_its_nodes_were_stand_ins(saved):
@@ -85,3 +96,15 @@ def test_an_outdated_record_still_says_that_its_nodes_were_stand_ins(saved):
     (found,) = evidence.read_records([catalog.find("page")])
     assert found.state == "stale"
     assert "Out of date" in found.brief and "stand-in nodes" in found.brief
+
+
+def test_make_records_promotes_what_the_tests_wrote_and_keeps_the_rest(tmp_path):
+    written = tmp_path / records.FOLDER.relative_to(catalog.ROOT)
+    for path in (written / "ddp/new.json", written / "fsdp/new.json", tmp_path / "records/ddp/old"):
+        path.parent.mkdir(parents=True)
+        path.touch()
+    makefile = catalog.ROOT / "Makefile"
+    status, output = processes.finished("make", "--file", makefile, "records", cwd=tmp_path)
+    assert status == 0, output
+    promoted = {f"{path.parent.name}/{path.name}" for path in tmp_path.glob("records/*/*")}
+    assert promoted == {"ddp/new.json", "fsdp/new.json", "ddp/old"}

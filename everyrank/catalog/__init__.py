@@ -1,13 +1,13 @@
 """The programs: where they are, what they say of themselves, and in which order to read them."""
 
-import hashlib
+import ast
+import functools
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from everyrank import sources
 from everyrank.errors import BadInput
 
 PACKAGE = Path(__file__).parents[1]
@@ -86,7 +86,7 @@ class Program:
         return (self.folder / "README.rst").read_text(encoding="utf-8").strip().split("\n\n")
 
     def files(self) -> list[Path]:
-        return _files(self.folder)
+        return files_in(self.folder)
 
     @property
     def is_one_file(self) -> bool:
@@ -102,12 +102,12 @@ class Program:
     @property
     def is_trainer(self) -> bool:
         """It takes the flags of guides/trainers.md. A reader's copy does too."""
-        return "everyrank.training" in sources.imported_by(self.main) and not self.is_recipe
+        return self._imports("everyrank.training") and not self.is_recipe
 
     @property
     def is_recipe(self) -> bool:
         """It writes a cluster's job for a trainer or a script."""
-        return "everyrank.recipes" in sources.imported_by(self.main)
+        return self._imports("everyrank.recipes")
 
     @property
     def is_cpu_only(self) -> bool:
@@ -137,41 +137,40 @@ class Program:
             self.forget_siblings()
             sys.modules.update(hidden)
 
-    def sources(self) -> dict[str, Path]:
-        """All that decides what the program does, by names that are the same in a wheel.
-
-        That is its own files, the trainers' if it is a recipe, and what they import from here.
-        """
-        beside = [Program(main.parent) for main in self.folder.parent.glob("*/main.py")]
-        trainers = [other for other in beside if self.is_recipe and other.is_trainer]
-        own = [path for program in (self, *trainers) for path in program.files()]
-        own = [path for path in own if path != self.minimal]
-        # A new page changes this module, and no program's result. None of ours needs the adapters.
-        used = sources.used_by(own, skip=[__name__])
-        named = {path.relative_to(self.folder.parent).as_posix(): path for path in own}
-        named |= {path.relative_to(PACKAGE.parent).as_posix(): path for path in used}
-        return {name: path for name, path in named.items() if not path.name.startswith("README")}
-
-    def source_hash(self) -> str:
-        digest = hashlib.sha256()
-        for name, path in sorted(self.sources().items()):
-            digest.update(name.encode())
-            digest.update(hashlib.sha256(path.read_bytes()).digest())
-        return digest.hexdigest()[:16]
+    def _imports(self, module: str) -> bool:
+        return self.main.is_file() and module in _imported_names(self.main.read_bytes())
 
 
-def _files(folder: Path) -> list[Path]:
+@functools.cache
+def _imported_names(source: bytes) -> set[str]:
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # running the file reports it better
+        return set()
+    names = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            names |= {str(node.module), *(f"{node.module}.{alias.name}" for alias in node.names)}
+    return names
+
+
+def files_in(folder: Path) -> list[Path]:
+    """At any depth, without hidden files, compiled files and runs."""
     found = []
     for path in sorted(folder.iterdir(), key=lambda path: path.name):
         if not path.name.startswith(".") and path.name not in _NOT_SOURCE:
-            found += _files(path) if path.is_dir() else [path]
+            found += files_in(path) if path.is_dir() else [path]
     return found
 
 
 def programs(root: Path = ROOT) -> list[Program]:
     """Every program folder, in reading order."""
     folders = [path for gallery in GALLERIES for path in sorted(root.glob(f"{gallery}/*/"))]
-    found = [Program(p) for p in folders if p.is_dir() and p.name not in _NOT_SOURCE and _files(p)]
+    found = [
+        Program(p) for p in folders if p.is_dir() and p.name not in _NOT_SOURCE and files_in(p)
+    ]
     return sorted(found, key=lambda p: ORDER.index(p.name) if p.name in ORDER else len(ORDER))
 
 

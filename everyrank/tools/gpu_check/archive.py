@@ -26,7 +26,7 @@ class Result:
     status: str
     #: One line: how it ran, or why it did not.
     note: str
-    #: A program's ``run.json`` or a benchmark's rows, with the ``source_hash`` of what ran.
+    #: A program's ``run.json`` or a benchmark's rows, with the hashes of what ran.
     record: dict[str, Any] | None = None
     #: What ``--flags`` added.
     flags: list[str] = field(default_factory=list)

@@ -5,9 +5,9 @@ A benchmark's record has ``rows``. Each is a ``measure``, with ``ours`` and a ``
 """
 
 import argparse
-import hashlib
 import importlib.util
 import json
+import math
 import os
 import re
 import shlex
@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from everyrank import catalog, flags, huggingface, plan
+from everyrank.catalog import hashes
 from everyrank.plan import commands
 from everyrank.plan.tables import PRESETS
 from everyrank.tools.gpu_check import against_trl
@@ -35,16 +36,15 @@ _LAYOUTS = {
 }
 
 
-def source_hash(name: str) -> str:
-    """Of the trainer, of this file, and of what the benchmark compares the trainer with."""
-    here = catalog.PACKAGE / "gpu_check"
+def record_hashes(name: str) -> dict[str, str]:
+    """A benchmark's code is the trainer, this file, and what the trainer is compared with."""
+    this_file = Path(__file__)
     trainer, other = {
-        "mfu": (TRAINER, here / "baseline.py"),
+        "mfu": (TRAINER, this_file.with_name("baseline.py")),
         "memory": (TRAINER, catalog.PACKAGE / "plan" / "footprint.py"),
-        "trl": (against_trl.TRAINER, here / "against_trl.py"),
+        "trl": (against_trl.TRAINER, this_file.with_name("against_trl.py")),
     }[name]
-    sources = (here / "benchmarks.py").read_bytes() + other.read_bytes()
-    return hashlib.sha256(catalog.find(trainer).source_hash().encode() + sources).hexdigest()[:16]
+    return hashes.for_record(catalog.find(trainer), also=[this_file, other])
 
 
 def baseline_sizes(job: plan.Job) -> dict[str, Any]:
@@ -134,8 +134,9 @@ def trl(runner: Runner) -> Result:
         if done.status != 0:
             return failure("trl", f"{label}: {done.error}")
         ours, theirs = against_trl.read_ours(out), json.loads(done.output.splitlines()[-1])
-        setting = f"{label} in {precision}" + ", other model" * bool(options.model)
-        setting += ", other data" * bool(options.data)
+        setting = f"{label} in {precision}"
+        setting += ", other model" if options.model else ""
+        setting += ", other data" if options.data else ""
         rows.append(_row(f"ms a step: {setting}", 1e3 * ours["seconds"], 1e3 * theirs["seconds"]))
         rows.append(
             _row(f"peak MB: {setting}", ours["peak_bytes"] / 1e6, theirs["peak_bytes"] / 1e6)
@@ -174,8 +175,8 @@ def _job(runner: Runner, options: argparse.Namespace) -> plan.Job:
 
 
 def _fit(runner: Runner, job: plan.Job, layout: plan.Layout) -> plan.Layout:
-    sharing = -(-layout.fsdp * layout.tp // runner.machine.gpus)
-    room = 0.8 * runner.machine.gpu_bytes / sharing
+    ranks_per_gpu = math.ceil(layout.fsdp * layout.tp / runner.machine.gpus)
+    room = 0.8 * runner.machine.gpu_bytes / ranks_per_gpu
     layout = replace(layout, micro_batch=_MICRO_BATCH)
     while layout.micro_batch > 1 and plan.memory(job, layout).total > room:
         layout = replace(layout, micro_batch=layout.micro_batch // 2)
@@ -206,6 +207,5 @@ def _result(
         "torch": runner.machine.torch,
         "hardware": runner.machine.hardware,
         "rows": rows,
-        "source_hash": source_hash(name),
     }
-    return Result(name, status, note, record)
+    return Result(name, status, note, record | record_hashes(name))

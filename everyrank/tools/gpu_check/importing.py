@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from everyrank import catalog
+from everyrank.catalog import hashes
 from everyrank.common.files import replacing
 from everyrank.errors import BadInput
 from everyrank.tools.gpu_check import benchmarks, schedule
@@ -43,6 +44,8 @@ _RUN: Schema = {
     "checks": list,
 }
 _OPTIONAL: Schema = {"steps": int, "default_steps": int, "shared_gpu": bool}
+#: The first archives had only ``source_hash``.
+_PACKAGE_HASH: Schema = {"package_hash": _ANY_RECORD["source_hash"]}
 
 
 def import_archives(paths: Sequence[Path], folder: Path) -> int:
@@ -75,7 +78,7 @@ def read(path: Path) -> list[dict[str, Any]]:
         if report["format"] != FORMAT:
             raise BadInput(f"its format is {report['format']}, and this version reads {FORMAT}.")
         _require(report["machine"], {"hardware": str, "nccl": r"[\w.]{1,20}"}, "machine")
-        _refuse_stand_in(report["machine"]["hardware"])
+        _refuse_simulated(report["machine"]["hardware"])
         return [_result(result, report["machine"]) for result in report["results"]]
     except BadInput as error:
         raise BadInput(f"{path}: {error} Nothing was imported.") from None
@@ -124,9 +127,18 @@ def _require(value: Any, schema: Schema, where: str) -> None:
             raise BadInput(f'in {where}, "{key}" cannot be {json.dumps(found)[:40]}.')
 
 
-def _refuse_stand_in(hardware: str) -> None:
-    if "stand-in" in hardware.lower():
-        raise BadInput("it was made on stand-in GPUs, which never count as a GPU run.")
+def _present(schema: Schema, record: dict[str, Any]) -> Schema:
+    return {key: kind for key, kind in schema.items() if key in record}
+
+
+def is_simulated(hardware: str) -> bool:
+    """By the GPUs' name. In the first archives, the simulator's was "Stand-in GPU"."""
+    return bool(re.search("simulated|stand-in", hardware, re.IGNORECASE))
+
+
+def _refuse_simulated(hardware: str) -> None:
+    if is_simulated(hardware):
+        raise BadInput("it was made on simulated GPUs, which never count as a GPU run.")
 
 
 def _result(result: Any, machine: dict[str, Any]) -> dict[str, Any]:
@@ -139,7 +151,8 @@ def _result(result: Any, machine: dict[str, Any]) -> dict[str, Any]:
         return result | {"record": None}
     where = f"the record of {name}"
     _require(record, _ANY_RECORD, where)
-    _refuse_stand_in(record["hardware"])
+    _require(record, _present(_PACKAGE_HASH, record), where)
+    _refuse_simulated(record["hardware"])
     if len(json.dumps(record)) > MAX_RECORD_BYTES:
         raise BadInput(f"{where} is over the limit of {MAX_RECORD_BYTES >> 10} KiB.")
     if name in benchmarks.BENCHMARKS:
@@ -155,13 +168,13 @@ def _benchmark(name: str, record: dict[str, Any], where: str) -> dict[str, Any]:
             _require(row, {"baseline": float}, where)
         if row["ours"] <= 0 or (row["baseline"] is not None and row["baseline"] <= 0):
             raise BadInput(f"in {where}, a figure is not above 0.")
-    return {"benchmark": name} | {key: record[key] for key in (*_ANY_RECORD, "rows")}
+    keys = (*_ANY_RECORD, *_present(_PACKAGE_HASH, record), "rows")
+    return {"benchmark": name} | {key: record[key] for key in keys}
 
 
 def _run(result: dict[str, Any], machine: dict[str, Any], where: str) -> dict[str, Any]:
     record = result["record"]
-    present = {key: kind for key, kind in _OPTIONAL.items() if key in record}
-    _require(record, {**_RUN, **present, "program": result["name"]}, where)
+    _require(record, {**_RUN, **_present(_OPTIONAL, record), "program": result["name"]}, where)
     for check in record["checks"]:
         _require(check, {"name": str, "passed": bool}, where)
     if not record["checks"] or not all(check["passed"] for check in record["checks"]):
@@ -214,11 +227,13 @@ def _earlier_record(name: str, path: Path) -> dict[str, Any] | None:
 
 
 def _save(name: str, record: dict[str, Any], folder: Path) -> str:
-    is_benchmark = name in benchmarks.BENCHMARKS
-    current = benchmarks.source_hash(name) if is_benchmark else catalog.find(name).source_hash()
-    file, stale = _file(name, record), record["source_hash"] != current
+    if name in benchmarks.BENCHMARKS:
+        current = benchmarks.record_hashes(name)
+    else:
+        current = hashes.for_record(catalog.find(name))
+    file, stale = _file(name, record), hashes.age(record, current) == "out of date"
     earlier = _earlier_record(name, folder / file)
-    if stale and earlier and earlier["source_hash"] == current:
+    if stale and earlier and hashes.age(earlier, current) != "out of date":
         return f"out of date, so {file.as_posix()} stays as it is"
     try:
         (folder / file).parent.mkdir(exist_ok=True)
@@ -226,4 +241,4 @@ def _save(name: str, record: dict[str, Any], folder: Path) -> str:
             partial.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
     except OSError as error:
         raise BadInput(f"--records: {error}") from None
-    return file.as_posix() + (", out of date: the source has changed since" if stale else "")
+    return file.as_posix() + (", out of date: the program has changed since" if stale else "")

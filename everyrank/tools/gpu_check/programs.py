@@ -9,7 +9,8 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
-from everyrank.catalog import Program
+from everyrank.catalog import Program, hashes
+from everyrank.common.wording import counted
 from everyrank.tools.gpu_check.archive import Result
 from everyrank.tools.gpu_check.runner import Completed, Runner
 
@@ -80,13 +81,12 @@ def _fault(done: Completed, ranks: int) -> str:
 
 
 def _placement(record: dict[str, Any]) -> str:
-    ranks = record["world_size"]
     sharing = ", sharing a GPU" if record.get("shared_gpu") else ""
-    return f"{ranks} rank{'s' * (ranks > 1)} over {record['backend']}{sharing}"
+    return f"{counted(record['world_size'], 'rank')} over {record['backend']}{sharing}"
 
 
 def _with_record(program: Program, done: Completed, status: str, note: str) -> Result:
-    return Result(program.name, status, note, done.record | {"source_hash": program.source_hash()})
+    return Result(program.name, status, note, done.record | hashes.for_record(program))
 
 
 def check_template(program: Program, runner: Runner) -> Result:
@@ -118,9 +118,8 @@ def check_template(program: Program, runner: Runner) -> Result:
         "backend": "nccl",
         "world_size": ranks,
         "checks": [asdict(check) | {"passed": check.passed}],
-        "source_hash": program.source_hash(),
     }
-    return Result(program.name, "passed", _placement(record), record)
+    return Result(program.name, "passed", _placement(record), record | hashes.for_record(program))
 
 
 def check_doctor(runner: Runner) -> Result:
