@@ -3,6 +3,7 @@
 #   PYTHON=PATH      use that environment, and install nothing
 #   ONLY=NAME        one program's page or tests
 #   SHARD=2/4        the second of four parts of the tests
+#   JOBS=1           how many tests run at once (default: 2)
 #   BASE=REVISION    start each page with links to those that changed since
 
 ifdef PYTHON
@@ -14,13 +15,16 @@ INSTALLED := .venv/.installed
 EXTRA = .venv/.extra-$(1)
 endif
 PORT ?= 8000
-PYTEST = "$(PYTHON)" -m pytest $(PYTEST_FLAGS)
-PYTEST_ON_STAND_IN = "$(PYTHON)" -m everyrank.simulator --gpus 4 -m pytest $(PYTEST_FLAGS) tests/cuda
+JOBS ?= 2
+# Tests spend much of their time in imports and waits, so two at once end sooner even on 2 cores.
+PYTEST_ARGS = -m pytest --numprocesses $(JOBS) --dist loadgroup $(PYTEST_FLAGS)
+PYTEST = "$(PYTHON)" $(PYTEST_ARGS)
+PYTEST_SIMULATED = "$(PYTHON)" -m everyrank.simulator --gpus 4 $(PYTEST_ARGS) tests/cuda
 
 export ONLY SHARD BASE
 export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 
-.PHONY: install html serve lint bench clean
+.PHONY: install html serve lint bench records clean
 .PHONY: test test-cuda test-clusters test-browser test-gpu test-full test-full-cpu test-full-cuda
 .DEFAULT_GOAL := html
 
@@ -60,7 +64,7 @@ test: html
 	$(PYTEST)
 
 test-cuda: install
-	$(PYTEST_ON_STAND_IN) -m "cuda and not full"
+	$(PYTEST_SIMULATED) -m "cuda and not full"
 
 test-clusters: $(call EXTRA,services)
 	$(PYTEST) -m "clusters and not full"
@@ -69,19 +73,25 @@ test-browser: html
 	$(PYTEST) -m "browser and not full"
 
 test-gpu: $(call EXTRA,bench)
-	$(PYTEST) --capture=no -m gpu tests/test_gpu.py tests/trainers/test_template.py tests/grpo/test_engines.py
+	"$(PYTHON)" -m pytest $(PYTEST_FLAGS) --capture=no -m gpu \
+		tests/test_gpu.py tests/trainers/test_template.py tests/grpo/test_engines.py
 
-test-full: test-full-cpu test-full-cuda
+# The second half runs though the first has failed.
+test-full:
+	$(MAKE) --keep-going test-full-cpu test-full-cuda
 
 test-full-cpu: html $(call EXTRA,services) $(call EXTRA,bench)
 	$(PYTEST) -m "full and not cuda"
 
 # pytest's status 5 means that ONLY or SHARD left it no test.
 test-full-cuda: $(call EXTRA,bench)
-	$(PYTEST_ON_STAND_IN) -m "full and cuda" || [ $$? = 5 ]
+	$(PYTEST_SIMULATED) -m "full and cuda" || [ $$? = 5 ]
 
 bench: $(call EXTRA,bench)
 	"$(PYTHON)" -m benchmarks $(ONLY)
+
+records:
+	cp -R _build/records/. records/
 
 clean:
 	rm -rf _build intermediate advanced recipes

@@ -124,6 +124,20 @@ def run(name, out, *flags, broken=None):
     return page
 
 
+@contextmanager
+def ending_after(failures):
+    """End a run as soon as all these checks have failed: a broken copy has then made its point."""
+    check = everyrank.Run.check
+
+    def check_and_end(run, *args, **limit):
+        check(run, *args, **limit)
+        if set(failures) <= {made.name for made in run._checks if not made.passed}:
+            run.finish()
+
+    with mock.patch.object(everyrank.Run, "check", check_and_end):
+        yield
+
+
 def unrecorded(out, paths):
     """The files that the program's record lacks. A checkpoint has a record of its own."""
     known = {RECORD, ".lock", "checkpoints", *OwnFiles(out, record(out)["program"]).recorded()}

@@ -10,7 +10,7 @@ import psutil
 
 from everyrank import catalog
 
-# What was on the path stays: the stand-in GPUs start from there.
+# What was on the path stays: the simulated GPUs start from there.
 _PATH = os.pathsep.join(filter(None, [str(catalog.ROOT), os.environ.get("PYTHONPATH")]))
 ENV = {**os.environ, "PYTHONPATH": _PATH, "PYTHONUTF8": "1"}
 

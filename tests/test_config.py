@@ -1,6 +1,7 @@
 """The workflows and netlify.toml, read by the tools that will read them. See .ci/install-tools."""
 
 import json
+import math
 import os
 import re
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 import yaml
 
 from everyrank import catalog
-from tests.selection import in_shard
+from tests.selection import in_shard, turn
 
 TOOLS = catalog.ROOT / ".tools"
 WORKFLOWS = sorted((catalog.ROOT / ".github/workflows").glob("*.yml"))
@@ -73,13 +74,19 @@ def test_a_preview_compares_with_the_newest_main_or_with_nothing(tmp_path):
     assert "none" in shell(clone, preview()).splitlines()
 
 
-def test_the_nightly_shards_run_every_test_once():
-    nightly = yaml.safe_load((catalog.ROOT / ".github/workflows/nightly.yml").read_text())
-    shards = nightly["jobs"]["full"]["strategy"]["matrix"]["shard"]
+def test_the_shards_run_every_test_once():
     tests = [f"tests/test_seeds.py::test_it_learns[{seed}]" for seed in range(100)]
-    parts = [[test for test in tests if in_shard(test, shard)] for shard in shards]
+    parts = [[test for test in tests if in_shard(test, f"{part}/4")] for part in (1, 2, 3, 4)]
     assert sorted(test for part in parts for test in part) == sorted(tests)
     assert max(map(len, parts)) < 40
+
+
+@pytest.mark.parametrize("count", [1, 3, 10, 12])
+def test_a_rotation_reaches_every_case_in_as_few_days_as_it_can(count):
+    cases, days = list(range(10)), range(7000, 7000 + math.ceil(10 / count))
+    turns = [turn(cases, count, day) for day in days]
+    assert {len(set(taken)) for taken in turns} == {min(count, 10)}
+    assert set().union(*turns) == set(cases)
 
 
 @pytest.mark.parametrize("shard", ["2", "0/4", "5/4", "1/0", "a/b"])

@@ -28,21 +28,23 @@ def test_each_break_applies_to_the_source(name):
 @pytest.mark.parametrize(("name", "broken"), list(broken_copies()))
 def test_a_broken_copy_fails_its_checks(name, broken, tmp_path):
     flags = harness.lesson(name).quick if broken.flags is None else broken.flags
-    harness.run(name, tmp_path, *flags, broken=broken)
+    with harness.ending_after(broken.fails):
+        harness.run(name, tmp_path, *flags, broken=broken)
     record = harness.record(tmp_path)
     assert record["status"] == "failed"
     assert set(broken.fails) <= set(harness.failed_checks(record))
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("seed", [1, 2, 3])
 @pytest.mark.parametrize(
-    ("name", "size"), [(name, size) for name in TESTED for size in harness.lesson(name).world_sizes]
+    ("name", "size"),
+    [(name, size) for name in TESTED for size in harness.lesson(name).world_sizes[1:]],
 )
-def test_passes_at_each_world_size(name, size, seed, tmp_path):
-    harness.run(name, tmp_path, "--nproc", size, "--seed", seed, *harness.lesson(name).quick)
+def test_passes_at_each_other_world_size(name, size, tmp_path):
+    """Each has another seed. The build and the launch modes run the default size."""
+    harness.run(name, tmp_path, "--nproc", size, "--seed", size, *harness.lesson(name).quick)
     record = harness.record(tmp_path)
-    assert (record["status"], record["world_size"], record["seed"]) == ("passed", size, seed)
+    assert (record["status"], record["world_size"], record["seed"]) == ("passed", size, size)
 
 
 @pytest.mark.parametrize("name", NAMES)

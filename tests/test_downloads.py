@@ -17,6 +17,8 @@ from everyrank import catalog
 from tests import browsing, harness, minimal_scripts
 from tests.readers import ACTIVATE, new_reader
 
+# One worker takes them all, and so installs torch once.
+pytestmark = pytest.mark.xdist_group("downloads")
 PROGRAMS = [program.name for program in catalog.programs()]
 ZIPS = [program.name for program in catalog.programs() if not program.is_one_file]
 #: A script or a notebook has its page's command. These are one of each command.
@@ -141,6 +143,7 @@ def run_plain_script(reader, command):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(3)
 @pytest.mark.parametrize("name", harness.NAMES)
 def test_a_pages_box_is_enough(name, reader_after, address):
     install, run = box(name, address)
@@ -148,6 +151,7 @@ def test_a_pages_box_is_enough(name, reader_after, address):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize("name", ZIPS)
 def test_a_zips_readme_is_enough(name, reader_after):
     with zipfile.ZipFile(browsing.SITE / browsing.download(name, ".zip")) as archive:
@@ -158,6 +162,7 @@ def test_a_zips_readme_is_enough(name, reader_after):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("name", ONE_FILE)
 def test_a_scripts_first_line_is_enough(name, reader_after, address):
     script = download(name, "/main.py", address)
@@ -166,6 +171,7 @@ def test_a_scripts_first_line_is_enough(name, reader_after, address):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("name", ONE_FILE[1:])
 def test_a_notebook_installs_its_extra_in_a_kernel_that_has_the_core(name, reader_after, address):
     jupyter = f"{box('ddp', address)[0]} ipykernel nbclient"
@@ -175,6 +181,7 @@ def test_a_notebook_installs_its_extra_in_a_kernel_that_has_the_core(name, reade
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("name", minimal_scripts.NAMES)
 def test_a_short_versions_commands_are_enough(name, reader_after, address):
     install, run = browsing.commands(page(name), "pip install torch numpy")[0].splitlines()
@@ -185,6 +192,7 @@ def test_a_short_versions_commands_are_enough(name, reader_after, address):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("route", ["box", "download"])
 def test_the_templates_commands_are_enough(route, reader_after, address):
     name = "torchrun_template"

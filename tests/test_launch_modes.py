@@ -1,4 +1,7 @@
-"""The same file by itself, under torchrun, on two nodes and as the downloaded notebook."""
+"""The same file by itself, under torchrun, on two nodes and as the downloaded notebook.
+
+Every night, each program starts cold once: on two nodes or, if it is a driver, by itself.
+"""
 
 import gzip
 import json
@@ -31,15 +34,26 @@ def only_record(folder):
     return harness.record(out)
 
 
-@pytest.mark.parametrize("name", cases())
-def test_by_itself(name, tmp_path):
-    status, output = processes.python(*command(name), cwd=tmp_path)
+def run_by_itself(name, folder):
+    status, output = processes.python(*command(name, "--seed", 1), cwd=folder)
     assert status == 0, output
     assert output.startswith(f"{name}: {harness.lesson(name).world_sizes[0]} ranks on cpu")
     assert "checks passed" in output.splitlines()[-1]  # no report of leaks follows it
-    assert only_record(tmp_path)["status"] == "passed"
+    assert only_record(folder)["status"] == "passed"
 
 
+@pytest.mark.rotates(3)
+@pytest.mark.parametrize("name", cases(takes_torchrun))
+def test_by_itself(name, tmp_path):
+    run_by_itself(name, tmp_path)
+
+
+@pytest.mark.parametrize("name", cases(lambda name: not takes_torchrun(name)))
+def test_a_driver_by_itself(name, tmp_path):
+    run_by_itself(name, tmp_path)
+
+
+@pytest.mark.rotates(3)
 @pytest.mark.parametrize("name", cases(takes_torchrun))
 def test_under_torchrun(name, tmp_path):
     size = harness.lesson(name).world_sizes[0]
@@ -61,7 +75,7 @@ def test_torchrun_gives_the_same_refusal(tmp_path):
 def test_on_two_nodes(name, tmp_path):
     size = harness.lesson(name).world_sizes[0]
     with namespaces.two_nodes(tmp_path) as nodes:
-        results = namespaces.torchrun(nodes, size, [command(name)] * 2)
+        results = namespaces.torchrun(nodes, size, [command(name, "--seed", 1)] * 2)
     assert [status for status, _ in results] == [0, 0], results
     record = only_record(nodes[0].disk)
     assert (record["status"], record["world_size"]) == ("passed", size)
@@ -96,6 +110,7 @@ def test_a_host_name_that_does_not_resolve(tmp_path):
 
 
 @pytest.mark.site
+@pytest.mark.rotates(4)
 @pytest.mark.parametrize("name", cases(lambda name: catalog.find(name).is_one_file))
 def test_as_the_downloaded_notebook(name, tmp_path):
     import nbclient

@@ -69,6 +69,7 @@ def plain_scripts():
         yield pytest.param(name, "minimal.py", marks=[] if name == RPC else FULL)
 
 
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize(("name", "file"), list(plain_scripts()))
 def test_of_a_plain_script_only_torchrun_itself_listens_elsewhere(name, file, node):
     shutil.copy(catalog.find(name).folder / file, node.disk)
@@ -78,6 +79,7 @@ def test_of_a_plain_script_only_torchrun_itself_listens_elsewhere(name, file, no
 
 
 @FULL
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize(
     "name", [RPC, "frameworks", "hangs", "fault_tolerance", "verify_your_model"]
 )

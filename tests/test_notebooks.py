@@ -4,6 +4,8 @@ import pytest
 
 from tests import harness, processes
 
+pytestmark = pytest.mark.xdist_group("kernel")
+
 
 @pytest.fixture(scope="module")
 def kernel():

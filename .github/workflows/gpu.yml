@@ -63,4 +63,4 @@ jobs:
         if: ${{ !cancelled() }}
         with:
           name: records
-          path: records
+          path: _build/records

@@ -17,9 +17,8 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11", "3.12", "3.13"]
-        shard: ["1/4", "2/4", "3/4", "4/4"] # the whole takes longer than a job may
     runs-on: ubuntu-latest
-    timeout-minutes: 350
+    timeout-minutes: 240
     steps:
       - uses: actions/checkout@v5
         with:
@@ -42,11 +41,16 @@ jobs:
         run: >-
           sudo env "PATH=$PATH" EVERYRANK_TEST_DATA=.tools/data
           EVERYRANK_SLINKY_CHART=.tools/slinky/helm/slurm make test test-full-cpu
-          SHARD=${{ matrix.shard }}
+      # To promote them: unpack into _build/records, and run make records.
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: records-python-${{ matrix.python }}
+          path: _build/records
 
   cuda:
     runs-on: ubuntu-latest
-    timeout-minutes: 180
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v5
         with:
@@ -54,8 +58,13 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - name: make test-full-cuda, whose stand-in GPUs need PyPI's CUDA build of torch
-        run: make test-full-cuda TORCH_INDEX=
+      - name: make test-cuda and make test-full-cuda, whose simulated GPUs need PyPI's CUDA build of torch
+        run: make test-cuda test-full-cuda TORCH_INDEX=
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: records-simulated
+          path: _build/records
 
   # As a reader installs it who leaves out the constraints file. PyPI's build has triton, whose
   # bindings the CPU build lacks.
@@ -82,3 +91,5 @@ jobs:
       - name: Every program, by itself and under torchrun
         run: >-
           .venv/bin/python -m pytest -m "not site and not clusters" tests/test_launch_modes.py
+        env:
+          ONLY: launch_modes # every case, and not tonight's

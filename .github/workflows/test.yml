@@ -46,12 +46,12 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - name: make test-cuda, whose stand-in GPUs need PyPI's CUDA build of torch
+      - name: make test-cuda, whose simulated GPUs need PyPI's CUDA build of torch
         run: make test-cuda TORCH_INDEX=
       - uses: actions/upload-artifact@v4
         with:
           name: simulated-records
-          path: records/*/simulated-gpus.json
+          path: _build/records
 
   clusters:
     runs-on: ubuntu-latest
@@ -72,7 +72,7 @@ jobs:
       - uses: actions/upload-artifact@v4
         with:
           name: records
-          path: records
+          path: _build/records
 
   launcher:
     strategy:
