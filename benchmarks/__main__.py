@@ -1,4 +1,4 @@
-"""`make bench`, or `make bench ONLY=startup`. It fails if a target is missed."""
+"""`make bench`, or `make bench ONLY=startup`. It prints each figure, and fails on a regression."""
 
 import argparse
 import importlib
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.measure import Result
 from everyrank.launch import devices
 
 NAMES = (
@@ -38,8 +39,9 @@ for name in names:
     with tempfile.TemporaryDirectory() as scratch:
         try:
             for result in importlib.import_module(f"benchmarks.{name}").measure(Path(scratch)):
-                print(f"{result.check}\n      {result.detail}", flush=True)
-                passed.append(result.check.passed)
+                print(result, flush=True)
+                if isinstance(result, Result):
+                    passed.append(result.check.passed)
         except FileNotFoundError as error:
             print(f"FAIL  {name} did not run. {error}")
             passed.append(False)

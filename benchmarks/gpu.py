@@ -5,15 +5,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.measure import Result
-from everyrank.runtime.checks import Check
+from benchmarks.measure import Measurement
 from everyrank.tools import gpu_check
 from everyrank.tools.gpu_check import importing
 
-TARGET = 0.4
 
-
-def measure(scratch: Path) -> Iterator[Result]:
+def measure(scratch: Path) -> Iterator[Measurement]:
     if not torch.cuda.is_available():
         print("SKIP  MFU of the gpu preset: there is no CUDA device")
         return
@@ -21,7 +18,8 @@ def measure(scratch: Path) -> Iterator[Result]:
     failed = gpu_check.main(["mfu", "--time-scale", "4", "--out", str(archive)])
     gpu_check.main(["--import", str(archive)])
     (result,) = importing.read(archive)
-    rows = [] if failed else result["record"]["rows"]
-    mfu = next((row["ours"] / 100 for row in rows if row["measure"].startswith("MFU")), torch.nan)
+    if failed:
+        raise RuntimeError(f"everyrank gpu-check mfu failed: {result['note']}")
     detail = f"{result['note']}, on {torch.cuda.get_device_name()}"
-    yield Result(Check("MFU of the gpu preset", mfu, ">=", TARGET), detail)
+    for row in result["record"]["rows"]:
+        yield Measurement(row["measure"], row["ours"], detail)

@@ -1,4 +1,4 @@
-"""What the benchmarks share: a result held against its target, and timing a whole command."""
+"""What the benchmarks share: their results, and timing a whole command."""
 
 import json
 import os
@@ -22,10 +22,28 @@ ENV = {**os.environ, "PYTHONPATH": str(catalog.ROOT)}
 
 
 @dataclass(frozen=True)
-class Result:
-    check: Check
+class Measurement:
+    name: str
+    value: float
     #: The figures behind the ratio.
     detail: str
+
+    def __str__(self) -> str:
+        value = f"{self.value:,.0f}" if self.value >= 100 else f"{self.value:.3g}"
+        return f"{self.name}: {value}\n      {self.detail}"
+
+
+@dataclass(frozen=True)
+class Result:
+    """A measurement with a limit. Past it, the code has regressed or the comparison is unfair."""
+
+    check: Check
+    detail: str
+
+    def __str__(self) -> str:
+        if self.check.passed:
+            return str(Measurement(self.check.name, self.check.value, self.detail))
+        return f"{self.check}\n      {self.detail}"
 
 
 def timed(*command: object, **variables: str) -> tuple[float, str]:

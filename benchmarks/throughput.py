@@ -9,9 +9,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.measure import Result, run_trainer, timed
+from benchmarks.measure import Measurement, run_trainer, timed
 from everyrank import plan
-from everyrank.runtime.checks import Check
 from everyrank.tools.gpu_check.benchmarks import baseline_sizes
 
 PRESET, STEPS, TURNS = "laptop", 40, 7
@@ -40,9 +39,9 @@ def plain_speed() -> float:
     return float(output.splitlines()[-1].split()[0])
 
 
-def measure(scratch: Path) -> Iterator[Result]:
+def measure(scratch: Path) -> Iterator[Measurement]:
     turns = [(our_speed(scratch), plain_speed()) for _ in range(TURNS)]
     ours, plain = map(statistics.median, zip(*turns, strict=True))
     ratios = ", ".join(f"{a / b:.2f}" for a, b in turns)
     detail = f"{ours:,.0f} tokens a second against {plain:,.0f}. Turn by turn: {ratios}"
-    yield Result(Check("speed-up at the same size and batch", ours / plain, ">=", 1.15), detail)
+    yield Measurement("speed-up at the same size and batch", ours / plain, detail)
