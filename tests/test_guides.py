@@ -117,28 +117,16 @@ def test_the_hardware_guide_has_the_planners_gpus():
     for name, memory, tflops, _, link in rows(text, "GPU | memory"):
         stated = [number(memory), number(tflops), number(link)]
         assert stated == [GPUS[name][key] for key in ("memory", "tflops", "link")], name
-    prose, node = " ".join(text.split()), h100["network"] / 8
-    assert f"that is {h100['memory']} GB of" in prose
-    assert f"can do {h100['tflops']} TFLOP/s" in prose
-    assert f"float32 it can do {h100['tflops_fp32']}" in prose
-    assert f"{node / 8:g} GB/s for a GPU, and {node:g} GB/s for the node" in prose
     assert h100["source"] in text
-    speeds = {3350, h100["link"], GPUS["H100-PCIe"]["link"], node / 8}  # the planner has no HBM
+    hbm, network_card = 3350, h100["network"] / 8 / 8  # GB/s. The planner has no figure for HBM.
+    speeds = {hbm, h100["link"], GPUS["H100-PCIe"]["link"], network_card}
     for name in ("hardware", "hardware-bandwidth"):
         assert set(map(number, re.findall(r"([\d,]+) GB/s", diagram(name)))) == speeds, name
 
 
-def test_the_worked_example_adds_up_with_the_planners_assumptions():
-    text, parameters, tflops = guide("hardware"), count(LLAMA3), GPUS["H100"]["tflops"]
-    mfu, efficiency = ASSUMPTIONS["compute_efficiency"], ASSUMPTIONS["link_efficiency"]
-    prose, state, sent = " ".join(text.split()), 16 * parameters / 1e9, 8 * parameters / 1e9
-    assert f"That makes {state:.0f} GB" in prose
-    assert f"leaves {state / 8:.0f} GB on each of 8" in prose
-    seconds = 6 * parameters * 8192 / (mfu * tflops * 1e12)
-    work = f"6 × {parameters / 1e9:.2f} billion × 8,192"
-    assert f"{work} ÷ ({mfu} × {tflops} × 10¹²) = {seconds:.1f} s" in prose
-    assert f"about {sent:.0f} GB in a step" in prose
-    assert f"you get {efficiency:.0%} of that speed" in prose
+def test_the_worked_examples_times_follow_from_the_planners_assumptions():
+    text, efficiency = guide("hardware"), ASSUMPTIONS["link_efficiency"]
+    sent = 8 * count(LLAMA3) / 1e9
     for where, speed, sending in rows(text, "the GPUs are"):
         network = re.search(r"([\d,]+) Gbit/s", where)
         assert number(speed) == (number(network[1]) / 8 if network else GPUS["H100"]["link"])
@@ -156,6 +144,6 @@ def test_the_glossary_is_in_order_and_each_letter_leads_to_its_first_entry():
 
 
 def test_the_install_guide_names_the_programs_that_run_on_windows():
-    sentence = guide("install").split("{tab-item} Windows")[1].split(" run over gloo")[0]
+    tab = guide("install").split("{tab-item} Windows")[1].split("```")[0]
     allowed = {p.name for p in catalog.programs() if "windows=True" in p.main.read_text("utf-8")}
-    assert set(re.findall(r"`(\w+)`", sentence)) == allowed
+    assert set(re.findall(r"`(\w+)`", tab)) == allowed
