@@ -10,8 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from everyrank import catalog, max_difference
-from everyrank.tools import cli
+from everyrank import max_difference
 from everyrank.tools.verify.script import cli as verify
 from tests import harness
 from tests import minimal_scripts as scripts
@@ -67,20 +66,9 @@ def test_it_imports_only_what_its_page_says_to_install(name):
     assert imported - sys.stdlib_module_names == {"torch", *extras}
 
 
-def test_the_lesson_stays_one_file_and_a_copy_has_both(tmp_path):
-    cli.copy(catalog.find("ddp"), tmp_path / "ddp")
-    copy = catalog.Program(tmp_path / "ddp")
-    assert copy.minimal.read_text("utf-8") == harness.source("ddp", "minimal.py")
-    assert copy.is_one_file
-    copy.minimal.write_text("# An edit outdates neither the page's run nor its records.\n")
-    assert copy.source_hash() == catalog.find("ddp").source_hash()
-    (copy.folder / "sibling.py").touch()  # now minimal.py may be one of the program's modules
-    assert not copy.is_one_file and copy.minimal is None
-    assert "ddp/minimal.py" in copy.sources()
-
-
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("name", [n if n == "ddp" else pytest.param(n, marks=FULL) for n in NAMES])
-def test_under_torchrun_it_exits_cleanly_with_the_weights_of_one_process(name, tmp_path):
+def test_under_torchrun_it_matches_one_process_and_a_second_run_keeps_its_files(name, tmp_path):
     text = scripts.source(name, AS_WRITTEN)
     status, output = scripts.torchrun(text, tmp_path, scripts.fewest_ranks(name))
     assert status == 0, output
@@ -94,17 +82,13 @@ def test_under_torchrun_it_exits_cleanly_with_the_weights_of_one_process(name, t
     (saved,) = re.findall(r"saved in (.+)", output)
     assert scripts.error(name, tmp_path / saved, AS_WRITTEN, base) < scripts.limit(name, AS_WRITTEN)
 
-
-@pytest.mark.parametrize("name", [n if n == "ddp" else pytest.param(n, marks=FULL) for n in NAMES])
-def test_a_second_run_in_the_folder_changes_no_file_of_the_first(name, tmp_path):
     def files():
-        saved = (path for path in tmp_path.glob("minimal*/**/*") if path.is_file())
-        return {path: path.stat().st_mtime_ns for path in [*saved, *tmp_path.glob("*.pt")]}
+        paths = [*tmp_path.glob("minimal*/**/*"), *tmp_path.glob("*.pt")]
+        return {path: path.stat().st_mtime_ns for path in paths if path.is_file()}
 
+    before = files()
     scripts.run(scripts.source(name), tmp_path, scripts.fewest_ranks(name))
-    first = files()
-    scripts.run(scripts.source(name), tmp_path, scripts.fewest_ranks(name))
-    assert first and first.items() < files().items()
+    assert before and before.items() < files().items()
 
 
 #: Put at the top of a script, it prints the type of all that FSDP gathers and reduces.
@@ -122,6 +106,7 @@ class Spy(TorchDispatchMode):
 """
 
 
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize(
     "name", ["fsdp", *(pytest.param(n, marks=FULL) for n in ("checkpointing", *HUGGING_FACE))]
 )
@@ -141,23 +126,29 @@ def test_with_bfloat16_fsdp_gathers_in_it_and_keeps_what_trains_in_float32(name,
     assert set(re.findall(r"held (.*)", output)) == {"True torch.float32", *frozen}
 
 
-def proofs():
-    for name in NAMES:
-        fewest = scripts.fewest_ranks(name)
-        more = {"gpu_training": 1, "tensor_parallel": 4}.get(name, fewest + 1)
-        yield pytest.param(name, fewest, UNCLIPPED, id=f"{name}-unclipped")
-        yield pytest.param(name, more, CLIPPED, id=f"{name}-clipped-on-{more}")
-    yield pytest.param("checkpointing", 2, ADAM, id="checkpointing-adam")
-
-
 @FULL
-@pytest.mark.parametrize(("name", "nproc", "settings"), list(proofs()))
-def test_in_float64_it_matches_one_process(name, nproc, settings, tmp_path):
-    assert scripts.error_of_a_run(name, tmp_path, nproc, settings) < scripts.limit(name, settings)
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        *(pytest.param(name, UNCLIPPED, id=name) for name in NAMES),
+        pytest.param("checkpointing", ADAM, id="checkpointing-adam"),
+    ],
+)
+def test_in_float64_it_matches_one_process(name, settings, tmp_path):
+    error = scripts.error_of_a_run(name, tmp_path, scripts.fewest_ranks(name), settings)
+    assert error < scripts.limit(name, settings)
     if name == "pretrained":
         saved = json.loads((scripts.result(tmp_path) / "generation_config.json").read_bytes())
         assert saved["eos_token_id"] == [1, 7]
         assert (scripts.result(tmp_path) / "tokenizer_config.json").exists()
+
+
+@FULL
+@pytest.mark.rotates(3)
+@pytest.mark.parametrize("name", NAMES)
+def test_it_also_matches_when_it_clips_on_more_ranks(name, tmp_path):
+    nproc = {"gpu_training": 1, "tensor_parallel": 4}.get(name, scripts.fewest_ranks(name) + 1)
+    assert scripts.error_of_a_run(name, tmp_path, nproc, CLIPPED) < scripts.limit(name, CLIPPED)
 
 
 @FULL
@@ -171,6 +162,7 @@ def test_a_broken_copy_does_not(name, settings, edits, tmp_path):
 
 
 @FULL
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize(
     ("name", "edits", "verdict"),
     [

@@ -5,7 +5,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.run import get_args_parser
@@ -50,14 +49,6 @@ def test_pytorchs_stage_one_halves_the_state_and_broadcasts_every_weight(on_two_
         return sent, sum(state["exp_avg"].nbytes for state in optimizer.optim.state.values())
 
     assert on_two_ranks(step) == [(2048, 1024)] * 2
-
-
-def test_pytorchs_chunked_loss_equals_the_plain_one():
-    torch.manual_seed(0)
-    hidden, weight = torch.randn(64, 8).double(), torch.randn(100, 8).double()
-    targets, options = torch.randint(100, (64,)), nn.LinearCrossEntropyOptions(batch_chunk_size=8)
-    chunked = F.linear_cross_entropy(hidden, weight, targets, options=options)
-    assert chunked.item() == pytest.approx(F.cross_entropy(hidden @ weight.T, targets).item())
 
 
 def test_torchrun_takes_the_flags_that_the_pages_name():

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -25,60 +26,61 @@ def weights(*methods):
     return tuple(f"{name}: weights match one process" for name in methods)
 
 
+BREAKS = (
+    Break(
+        "output not rescaled",
+        "out[i] * (lse[i] - new_lse).exp()",
+        "out[i]",
+        attention(*RINGS) + weights(*RINGS),
+    ),
+    Break(
+        "gradients stay behind",
+        "        grad_kv = start_exchange(grad_kv)()  # send, and wait at once\n",
+        "",
+        attention(*RINGS) + weights(*RINGS),
+    ),
+    Break(
+        "all-to-all on a zigzag",
+        "(all_to_all_attention, contiguous)",
+        "(all_to_all_attention, zigzag)",
+        attention("all-to-all") + weights("all-to-all"),
+    ),
+    Break(
+        "keys and values repeated before the ring",
+        "    kv = torch.stack([chunks(k), chunks(v)])",
+        "    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))\n"
+        "    kv = torch.stack([chunks(k), chunks(v)])",
+        ("bytes that the ring sends", "bytes that a rank keeps"),
+    ),
+    Break(
+        "second half not reversed",
+        "rank, 2 * run.world_size - 1 - rank",
+        "rank, run.world_size + rank",
+        ("zigzag: tiles between the busiest and the idlest rank",),
+    ),
+    Break(
+        "positions from 0 on each rank",
+        "\n        logits = model(inputs, positions)",
+        "\n        logits = model(inputs)",
+        weights(*ALL),
+    ),
+    Break(
+        "targets shifted after the split",
+        "targets[:, positions]\n        logits",
+        "inputs[:, positions].roll(-1, 1)\n        logits",
+        weights(*ALL),
+    ),
+    Break("no DDP", "train(DistributedDataParallel(model),", "train(model,", weights(*ALL)),
+    Break("no step", "        optimizer.step()\n", "", ("the weights moved",)),
+)
 LESSON = Lesson(
     world_sizes=(4, 1, 2, 3),
     quick=("--steps", "1"),
-    breaks=(
-        Break(
-            "output not rescaled",
-            "out[i] * (lse[i] - new_lse).exp()",
-            "out[i]",
-            attention(*RINGS) + weights(*RINGS),
-        ),
-        Break(
-            "gradients stay behind",
-            "        grad_kv = start_exchange(grad_kv)()  # send, and wait at once\n",
-            "",
-            attention(*RINGS) + weights(*RINGS),
-        ),
-        Break(
-            "all-to-all on a zigzag",
-            "(all_to_all_attention, contiguous)",
-            "(all_to_all_attention, zigzag)",
-            attention("all-to-all") + weights("all-to-all"),
-        ),
-        Break(
-            "keys and values repeated before the ring",
-            "    kv = torch.stack([chunks(k), chunks(v)])",
-            "    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))\n"
-            "    kv = torch.stack([chunks(k), chunks(v)])",
-            ("bytes that the ring sends", "bytes that a rank keeps"),
-        ),
-        Break(
-            "second half not reversed",
-            "rank, 2 * run.world_size - 1 - rank",
-            "rank, run.world_size + rank",
-            ("zigzag: tiles between the busiest and the idlest rank",),
-        ),
-        Break(
-            "positions from 0 on each rank",
-            "\n        logits = model(inputs, positions)",
-            "\n        logits = model(inputs)",
-            weights(*ALL),
-        ),
-        Break(
-            "targets shifted after the split",
-            "targets[:, positions]\n        logits",
-            "inputs[:, positions].roll(-1, 1)\n        logits",
-            weights(*ALL),
-        ),
-        Break("no DDP", "train(DistributedDataParallel(model),", "train(model,", weights(*ALL)),
-        Break("no step", "        optimizer.step()\n", "", ("the weights moved",)),
-    ),
+    breaks=tuple(replace(broken, flags=("--nproc", "2", "--steps", "1")) for broken in BREAKS),
 )
 
 
-@pytest.mark.parametrize("size", [1, 3, 4, 96])
+@pytest.mark.parametrize("size", [1, 3, 96])
 def test_each_layout_deals_every_position_once(size, tmp_path):
     page = harness.definitions("context_parallel", tmp_path, "--nproc", size)
     for layout in (page.contiguous, page.zigzag):

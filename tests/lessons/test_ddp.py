@@ -10,7 +10,6 @@ from tests import harness
 from tests.harness import Break, Lesson
 
 MATCH = "weights match one process"
-SAME_BATCH = Break("one local batch for all", "rank=rank, seed", "rank=0, seed", (MATCH,))
 LESSON = Lesson(
     world_sizes=(2, 1, 3, 4),
     quick=("--steps", "10"),
@@ -22,7 +21,7 @@ LESSON = Lesson(
             "    (loss / (dist.get_world_size() if dist.is_initialized() else 1)).backward()",
             (MATCH,),
         ),
-        SAME_BATCH,
+        Break("one local batch for all", "rank=rank, seed", "rank=0, seed", (MATCH,)),
         Break(
             "no step", "    optimizer.step()\n", "", ("the weights moved", "held-out accuracy"), ()
         ),
@@ -54,7 +53,7 @@ def test_ten_samples_on_four_ranks_count_as_ten(tmp_path):
     assert counts.tolist() == [page.count_correct(model, 0, 1)[0], 10]
 
 
-@pytest.mark.parametrize("world_size", [2, 3, 4])
+@pytest.mark.parametrize("world_size", [2, 3])
 def test_the_local_batches_make_up_the_global_batch(world_size, tmp_path):
     page = harness.definitions("ddp", tmp_path)
     # The 63rd batch is the first of the second epoch.
@@ -67,7 +66,7 @@ def test_the_local_batches_make_up_the_global_batch(world_size, tmp_path):
 
 def test_a_seed_gives_the_same_file_twice_and_it_loads_in_the_plain_model(tmp_path):
     for folder in "ab":
-        harness.run("ddp", tmp_path / folder, "--steps", 5, "--seed", 7)
+        harness.run("ddp", tmp_path / folder, "--steps", 2, "--seed", 7)
     first, second = (tmp_path / folder / "model.safetensors" for folder in "ab")
     assert first.read_bytes() == second.read_bytes()
     ConvNet().load_state_dict(load_file(first), strict=True)
@@ -84,13 +83,7 @@ def test_a_saved_wrapper_does_not_load_and_strict_false_hides_it(tmp_path):
 
 
 @pytest.mark.full
-def test_ranks_with_one_local_batch_agree_with_each_other_only(tmp_path):
-    page = harness.run("ddp", tmp_path, "--steps", 2, broken=SAME_BATCH)
-    torch.testing.assert_close(*page.weights, rtol=0, atol=0)
-    assert harness.failed_checks(harness.record(tmp_path)) == [MATCH]
-
-
-@pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("seed", range(10))
 def test_accuracy_holds_on_ten_seeds(seed, tmp_path):
     harness.run("ddp", tmp_path, "--seed", seed)

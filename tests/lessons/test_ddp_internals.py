@@ -154,6 +154,7 @@ def test_too_few_steps_for_powersgd_are_refused(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("seed", range(10))
 def test_the_errors_of_compression_hold_on_ten_seeds(seed, tmp_path):
     page = harness.run("ddp_internals", tmp_path, "--seed", seed)

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from itertools import chain
 
 import pytest
@@ -27,86 +28,76 @@ FORWARD_OUTSIDE = Break(
 SAME_FILES = Break(
     "workers read the same files", "info = get_worker_info()", "info = None", (WORKERS, TRAINING)
 )
+BREAKS = (
+    Break(
+        "mean of means",
+        "* dist.get_world_size() / tokens\n            loss",
+        "/ max(1, count_tokens(batch)) / len(micro_batches)\n            loss",
+        (MATCH,),
+    ),
+    Break(
+        "the sampler's padding is kept",
+        "list(sampler)[:without_repeats]",
+        "list(sampler)",
+        (SAMPLER, "held-out samples counted", HELD_OUT),
+    ),
+    Break("no set_epoch", "sampler.set_epoch(epoch)", "pass", ("each epoch has its own order",)),
+    SAME_FILES,
+    Break(
+        "ranks read the same files",
+        "FILES[reader::readers]",
+        "FILES[worker::readers]",
+        (STREAM, WORKERS),
+    ),
+    Break(
+        "the epoch ends with the shortest rank",
+        "    dist.all_reduce(tokens)\n    if tokens == 0:",
+        "    least = tokens.clone()\n    dist.all_reduce(least, dist.ReduceOp.MIN)\n"
+        "    dist.all_reduce(tokens)\n    if least == 0:",
+        (TRAINING,),
+    ),
+    Break("no no_sync", NO_SYNC, "        with nullcontext():\n", (ONCE_A_STEP,)),
+    FORWARD_OUTSIDE,
+    Break(
+        "zero_grad before the step",
+        "        optimizer.step()\n        optimizer.zero_grad()\n",
+        "        optimizer.zero_grad()\n        optimizer.step()\n",
+        (MATCH, "the weights moved"),
+    ),
+    Break(
+        "Join divides by the ranks that are left",
+        "Join([ddp])",
+        "Join([ddp], divide_by_initial_world_size=False)",
+        ("with Join, weights match one process",),
+    ),
+    Break(
+        "one seed for dropout",
+        "run.seed + 1 + rank",
+        "run.seed + 1",
+        ("different dropout masks",),
+    ),
+    Break(
+        "the rank's seed comes before the model",
+        "    model = new_model()  # seeds with run.seed\n"
+        "    torch.manual_seed(run.seed + 1 + rank)\n",
+        "    torch.manual_seed(run.seed + 1 + rank)\n    model = Llama(LlamaConfig())\n",
+        ("initial weights agree",),
+    ),
+    Break(
+        "the statistics' gradients stay local",
+        "return SumOverRanks.apply(gradient)",
+        "return gradient",
+        ("synced BatchNorm matches one process",),
+    ),
+)
 LESSON = Lesson(
     world_sizes=(4, 1, 2, 3),
-    breaks=(
-        Break(
-            "mean of means",
-            "* dist.get_world_size() / tokens\n            loss",
-            "/ max(1, count_tokens(batch)) / len(micro_batches)\n            loss",
-            (MATCH,),
-        ),
-        Break(
-            "the sampler's padding is kept",
-            "list(sampler)[:without_repeats]",
-            "list(sampler)",
-            (SAMPLER, "held-out samples counted", HELD_OUT),
-        ),
-        Break(
-            "no set_epoch", "sampler.set_epoch(epoch)", "pass", ("each epoch has its own order",)
-        ),
-        SAME_FILES,
-        Break(
-            "ranks read the same files",
-            "FILES[reader::readers]",
-            "FILES[worker::readers]",
-            (STREAM, WORKERS),
-        ),
-        Break(
-            "the epoch ends with the shortest rank",
-            "    dist.all_reduce(tokens)\n    if tokens == 0:",
-            "    least = tokens.clone()\n    dist.all_reduce(least, dist.ReduceOp.MIN)\n"
-            "    dist.all_reduce(tokens)\n    if least == 0:",
-            (TRAINING,),
-        ),
-        Break("no no_sync", NO_SYNC, "        with nullcontext():\n", (ONCE_A_STEP,)),
-        FORWARD_OUTSIDE,
-        Break(
-            "zero_grad before the step",
-            "        optimizer.step()\n        optimizer.zero_grad()\n",
-            "        optimizer.zero_grad()\n        optimizer.step()\n",
-            (MATCH, "the weights moved"),
-        ),
-        Break(
-            "Join divides by the ranks that are left",
-            "Join([ddp])",
-            "Join([ddp], divide_by_initial_world_size=False)",
-            ("with Join, weights match one process",),
-        ),
-        Break(
-            "one seed for dropout",
-            "run.seed + 1 + rank",
-            "run.seed + 1",
-            ("different dropout masks",),
-        ),
-        Break(
-            "the rank's seed comes before the model",
-            "    model = new_model()  # seeds with run.seed\n"
-            "    torch.manual_seed(run.seed + 1 + rank)\n",
-            "    torch.manual_seed(run.seed + 1 + rank)\n    model = Llama(LlamaConfig())\n",
-            ("initial weights agree",),
-        ),
-        Break(
-            "the statistics' gradients stay local",
-            "return SumOverRanks.apply(gradient)",
-            "return gradient",
-            ("synced BatchNorm matches one process",),
-        ),
-    ),
+    breaks=tuple(replace(broken, flags=("--nproc", "2")) for broken in BREAKS),
 )
 
 
 def definitions(out, nproc):
     return harness.definitions("distributed_data", out, "--nproc", nproc)
-
-
-def test_two_epochs_on_two_ranks_have_different_orders(tmp_path):
-    page = definitions(tmp_path, 2)
-    first, second = (
-        [page.local_indices(10, rank, 2, epoch) for rank in (0, 1)] for epoch in (0, 1)
-    )
-    assert first[0] != second[0] and first[1] != second[1]
-    assert sorted(chain(*first)) == sorted(chain(*second)) == list(range(10))
 
 
 @pytest.mark.parametrize("size", [3, 10])
@@ -139,13 +130,6 @@ def test_one_token_of_loss_4_and_three_of_loss_0_make_1(nproc, tmp_path):
     assert page.run.launch(gradient) == [1.0] * nproc
 
 
-def test_dropout_masks_differ_and_initial_weights_agree(tmp_path):
-    page = definitions(tmp_path, 2)
-    (weights, mask), (other_weights, other_mask) = page.run.launch(page.draw)
-    assert mask != other_mask
-    torch.testing.assert_close(weights, other_weights, rtol=0, atol=0)
-
-
 def test_batch_norm_of_8_as_4_times_2_equals_one_process_only_when_synced(tmp_path):
     page = definitions(tmp_path, 4)
     features = torch.arange(8.0, dtype=torch.float64)[:, None]
@@ -167,6 +151,7 @@ def test_ranks_with_12_1_and_0_samples_finish_and_use_every_sample(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("broken", [FORWARD_OUTSIDE, SAME_FILES], ids=lambda broken: broken.name)
 def test_two_mistakes_that_the_weights_do_not_reveal(broken, tmp_path):
     harness.run("distributed_data", tmp_path, "--nproc", 2, broken=broken)

@@ -64,7 +64,7 @@ def test_the_balancing_loss_is_1_when_even_and_12_when_two_experts_get_all(tmp_p
 
 
 def test_a_rank_with_no_token_gets_zero_gradients_and_no_token_is_lost(tmp_path):
-    page = harness.definitions("expert_parallel", tmp_path, "--nproc", 2, "--timeout", 10)
+    page = harness.definitions("expert_parallel", tmp_path, "--nproc", 2)
     new, keep, split, width = page.new_model, page.keep_own_experts, page.ExpertParallelMoE, 64
 
     def work():
@@ -86,11 +86,13 @@ def test_a_rank_with_no_token_gets_zero_gradients_and_no_token_is_lost(tmp_path)
 def test_a_rank_that_cuts_its_graph_when_it_has_no_token_stops_the_run(tmp_path):
     old = "    expert_ids = torch.arange("
     new = "    if not len(rows):\n        return torch.empty_like(rows)\n" + old
+    flags = "--nproc", 2, "--timeout", 5
     with pytest.raises(everyrank.RankFailure, match="Timed out waiting"):
-        harness.run("expert_parallel", tmp_path, "--timeout", 5, broken=Break("", old, new, ()))
+        harness.run("expert_parallel", tmp_path, *flags, broken=Break("", old, new, ()))
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("seed", range(10))
 def test_balancing_holds_on_ten_seeds(seed, tmp_path):
     harness.run("expert_parallel", tmp_path, "--seed", seed)

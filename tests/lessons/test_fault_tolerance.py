@@ -112,6 +112,7 @@ def test_a_world_size_that_does_not_divide_the_global_batch_is_an_error(tmp_path
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("name", ["the optimizer is not restored", "no save on a warning"])
 def test_the_questions_edits_fail_no_other_check(name, tmp_path):
     (broken,) = (broken for broken in LESSON.breaks if broken.name == name)
@@ -127,6 +128,7 @@ def test_steps_that_cannot_work_are_refused(steps, tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("trial", range(10))
 def test_a_killed_rank_ends_with_an_unbroken_runs_weights_ten_times_of_ten(trial, tmp_path):
     # Either rank dies, at each step in turn: before the first checkpoint and on the last step too.
@@ -171,6 +173,7 @@ def test_a_node_joins_and_then_dies(tmp_path, monkeypatch):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize(("number", "when"), [(signal.SIGKILL, "train"), (signal.SIGINT, "start")])
 def test_a_driver_that_is_ended_leaves_no_process_and_listened_on_loopback(number, when, tmp_path):
     command = [sys.executable, catalog.find(NAME).main, "--device", "cpu", "--out", tmp_path]

@@ -9,6 +9,8 @@ from everyrank.tools.puzzle.catalog import puzzles
 from tests import harness
 
 LESSONS = [program for program in catalog.programs() if program.folder.parent.name != "examples"]
+#: Of the other short versions, test_minimal.py runs the scripts and test_snippets.py the snippets.
+WITH_A_DIFF = [lesson for lesson in LESSONS if "code-block:: diff" in harness.source(lesson.name)]
 
 
 @pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.name)
@@ -19,11 +21,12 @@ def test_a_lesson_has_a_short_version_and_questions_with_answers(lesson):
     assert questions.count(".. dropdown:: Answer") in (2, 3)
 
 
-@pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.name)
+@pytest.mark.parametrize("lesson", WITH_A_DIFF, ids=lambda lesson: lesson.name)
 def test_the_lines_that_a_short_version_adds_are_lines_that_run(lesson):
     _, docstring, code = lesson.main.read_text(encoding="utf-8").split('"""', 2)
     running = {line.partition("  #")[0].strip() for line in code.splitlines()}
     added = re.findall(r"^   \+(.*)", docstring, re.MULTILINE)
+    assert added
     assert {line.partition("  #")[0].strip() for line in added} - running == set()
 
 

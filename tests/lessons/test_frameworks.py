@@ -44,8 +44,12 @@ LESSON = Lesson(
 )
 
 
-def edited(folder, old, new):
-    page = harness.run("frameworks", folder, broken=Break("", old, new, ()))
+def edited(folder, edits):
+    """One run with several edits, each of which must touch only one framework."""
+    source = text = harness.source("frameworks")
+    for old, new in edits.items():
+        text = Break("", old, new, ()).apply(text)
+    page = harness.run("frameworks", folder, broken=Break("", source, text, ()))
     return page, tuple(harness.failed_checks(harness.record(folder)))
 
 
@@ -71,24 +75,26 @@ def weights_after(page, rates):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(
-    ("name", "old", "new", "rates"),
-    [
-        ("Accelerate", " * accelerator.num_processes)", ")", [0.1, 0.1 / 3, 0]),
-        ("Trainer", "labels: Tensor)", "labels: Tensor, **kwargs)", [0.4, 0.8 / 3, 0.4 / 3]),
-        ("Lightning", ', "interval": "step"}', "}", [0.1, 0.1, 0.1]),
-    ],
-    ids=["Accelerate", "Trainer", "Lightning"],
-)
-def test_each_trap_trains_at_the_rates_that_the_page_says(name, old, new, rates, tmp_path):
-    page, failed = edited(tmp_path, old, new)
-    assert failed == match(name)
-    weights = page.results[0][name, "not clipped"]["weights"]
-    assert max_difference(weights, weights_after(page, rates)) < 1e-10
+def test_each_trap_trains_at_the_rates_that_the_page_says(tmp_path):
+    traps = {
+        " * accelerator.num_processes)": ")",
+        "labels: Tensor)": "labels: Tensor, **kwargs)",
+        ', "interval": "step"}': "}",
+    }
+    rates = {
+        "Accelerate": [0.1, 0.1 / 3, 0],
+        "Trainer": [0.4, 0.8 / 3, 0.4 / 3],
+        "Lightning": [0.1, 0.1, 0.1],
+    }
+    page, failed = edited(tmp_path, traps)
+    assert failed == match(*rates)
+    for name in rates:
+        weights = page.results[0][name, "not clipped"]["weights"]
+        assert max_difference(weights, weights_after(page, rates[name])) < 1e-10, name
 
 
 @pytest.mark.full
-def test_the_trainer_is_right_again_if_the_model_divides_by_its_count(tmp_path):
+def test_the_trainer_is_right_with_its_count_and_lightning_adds_a_sampler_that_shuffles(tmp_path):
     source = harness.source("frameworks")
     old = source[source.index("    def forward(") : source.index("class Examples")]
     new = """\
@@ -99,11 +105,6 @@ def test_the_trainer_is_right_again_if_the_model_divides_by_its_count(tmp_path):
 
 
 """
-    assert edited(tmp_path, old, new)[1] == ()
-
-
-@pytest.mark.full
-def test_lightning_adds_a_sampler_that_shuffles(tmp_path):
-    page, failed = edited(tmp_path, ", sampler=in_order", "")
+    page, failed = edited(tmp_path, {old: new, ", sampler=in_order": ""})
     assert failed == match("Lightning")
     assert page.read["Lightning"][0] != sorted(page.read["Lightning"][0])

@@ -145,6 +145,7 @@ def test_the_compiled_model_trains_the_same(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("seed", range(10))
 def test_accuracy_holds_on_ten_seeds(seed, tmp_path):
     harness.run("gpu_training", tmp_path, "--seed", seed)

@@ -146,17 +146,17 @@ def test_ranks_get_whole_groups_and_other_numbers_of_ranks_are_refused(page, tmp
 
 
 @pytest.mark.full
-def test_shuffled_rewards_teach_nothing(tmp_path):
-    rises = []
-    for seed in range(10):  # the weights still wander, so one run may drift either way
-        harness.run("grpo", tmp_path / str(seed), "--seed", seed, broken=SHUFFLED)
-        metrics = harness.record(tmp_path / str(seed))["metrics"]
-        rises.append(metrics["accuracy_after"] - metrics["accuracy_before"])
-    assert max(rises) < 0.5  # the least that the page counts as learning
-    assert sum(rises) / len(rises) < 0.1
+@pytest.mark.rotates(1)
+@pytest.mark.parametrize("seed", range(10))
+def test_shuffled_rewards_teach_nothing(seed, tmp_path):
+    harness.run("grpo", tmp_path, "--seed", seed, broken=SHUFFLED)
+    metrics = harness.record(tmp_path)["metrics"]
+    # The weights still wander, but by less than what the page counts as learning.
+    assert metrics["accuracy_after"] - metrics["accuracy_before"] < 0.5
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("seed", range(10))
 def test_it_learns_on_ten_seeds(seed, tmp_path):
     harness.run("grpo", tmp_path, "--seed", seed)

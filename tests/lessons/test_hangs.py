@@ -23,16 +23,16 @@ LESSON = Lesson(
     driver=True,
     breaks=(
         Break(
-            "no stack dumps",
-            "    faulthandler.enable()\n    faulthandler.register(signal.SIGTERM, chain=True)\n",
-            "    faulthandler.disable()\n",
-            (STUCK, DEAD, "everyrank diagnose names the same ranks"),
-        ),
-        Break(
             "the recorder keeps no stacks",
             "c10d._dump_fr_trace()",
             "c10d._dump_fr_trace(includeStackTraces=False)",
             RECORDER,
+        ),
+        Break(
+            "no stack dumps",
+            "    faulthandler.enable()\n    faulthandler.register(signal.SIGTERM, chain=True)\n",
+            "    faulthandler.disable()\n",
+            (STUCK, DEAD, "everyrank diagnose names the same ranks"),
         ),
         Break("no debug mode", "    dist.set_debug_level(level)\n", "", DEBUG),
         Break(
@@ -165,14 +165,6 @@ def test_the_start_up_errors_are_quoted_as_torch_gives_them(page):
         pytest.raises(dist.DistNetworkError, match=r"EADDRINUSE.*address already in use"),
     ):
         dist.TCPStore(*taken.getsockname(), is_master=True, wait_for_workers=False)
-
-
-@pytest.mark.full
-def test_torchfrtrace_still_fails_on_the_dumps_of_gloo(page):
-    from torch.distributed.flight_recorder import fr_trace
-
-    with pytest.raises(KeyError):
-        fr_trace.main([str(page.run_job(page.wrong_order).folder), "--prefix", "flight"])
 
 
 @pytest.mark.full

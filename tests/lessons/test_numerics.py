@@ -5,7 +5,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -128,6 +127,8 @@ def test_the_scaler_refuses_float16_weights(page):
 
 @pytest.mark.full
 def test_from_pretrained_keeps_the_saved_type(tmp_path):
+    import transformers
+
     config = transformers.LlamaConfig(
         vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
     )
@@ -138,16 +139,18 @@ def test_from_pretrained_keeps_the_saved_type(tmp_path):
 
 
 @pytest.mark.full
-def test_on_ten_seeds_only_the_bad_steps_are_skipped_and_the_spike_does_harm(page):
+@pytest.mark.rotates(1)
+@pytest.mark.parametrize("seed", range(10))
+def test_on_ten_seeds_only_the_bad_steps_are_skipped_and_the_spike_does_harm(seed, page):
     """The global batch is the same for any number of ranks, so one will do."""
     page.dist = SimpleNamespace(get_rank=lambda: 0, get_world_size=lambda: 1)
-    for page.run.seed in range(10):
-        took, skipped = (
-            page.train(page.new_model(), rule) for rule in (page.bad_norm, page.bad_or_large_norm)
-        )
-        assert skipped["skipped"] == [page.NAN_STEP, page.SPIKE_STEP]
-        after = slice(page.SPIKE_STEP + 1, None)
-        assert sum(took["losses"][after]) > sum(skipped["losses"][after])
+    page.run.seed = seed
+    took, skipped = (
+        page.train(page.new_model(), rule) for rule in (page.bad_norm, page.bad_or_large_norm)
+    )
+    assert skipped["skipped"] == [page.NAN_STEP, page.SPIKE_STEP]
+    after = slice(page.SPIKE_STEP + 1, None)
+    assert sum(took["losses"][after]) > sum(skipped["losses"][after])
 
 
 @pytest.mark.full
@@ -210,6 +213,7 @@ def test_gradients_that_are_not_cleared_make_it_skip_for_ever(tmp_path):
     assert all(map(math.isfinite, result["losses"]))
 
 
-@pytest.mark.full
-def test_large_updates_move_nearly_all_bfloat16_weights(tmp_path):
-    assert edited(tmp_path, "lr=1e-5", "lr=1e-3").fraction_unchanged(torch.bfloat16) < 0.1
+def test_large_updates_move_nearly_all_bfloat16_weights(tmp_path, monkeypatch):
+    text = Break("", "lr=1e-5", "lr=1e-3", ()).apply(harness.source("numerics"))
+    monkeypatch.setattr(harness, "source", lambda name: text)
+    assert harness.definitions("numerics", tmp_path).fraction_unchanged(torch.bfloat16) < 0.1

@@ -75,6 +75,7 @@ def own_data(kind, folder):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize("name", READ_DATA)
 def test_it_leaves_none_of_the_readers_data(name, tmp_path):
     mark, out = own_data(kind_of_data(name), tmp_path / "data"), tmp_path / "out"
@@ -86,7 +87,7 @@ def test_it_leaves_none_of_the_readers_data(name, tmp_path):
 @pytest.mark.full
 def test_hangs_keeps_an_earlier_jobs_folder_as_it_is(tmp_path):
     page = harness.definitions("hangs", tmp_path)
-    notes = page.run_job(page.wrong_order).folder / "flight-notes.txt"
+    notes = page.run_job(page.wrong_shape).folder / "flight-notes.txt"
     notes.write_text("mine")
-    assert page.run_job(page.wrong_order).folder != notes.parent
+    assert page.run_job(page.wrong_shape).folder != notes.parent
     assert notes.read_text() == "mine"

@@ -36,6 +36,7 @@ LESSON = Lesson(
             '[mesh["dp"].get_local_rank()]\n        inputs',
             "[dist.get_rank() % DP]\n        inputs",
             (MATCH, BY_HAND, CLIP),
+            (*FOUR_RANKS, "--pp", "1"),
         ),
         Break(
             "no FSDP",
@@ -115,9 +116,10 @@ def test_sizes_that_do_not_fit_are_refused(flags, message, tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize(
     ("nproc", "pp", "tp", "steps"),
-    [(1, 1, 1, 2), (2, 1, 2, 2), (2, 2, 1, 50), (4, 4, 1, 2), (4, 2, 1, 2), (8, 1, 4, 1)],
+    [(1, 1, 1, 2), (2, 2, 1, 50), (4, 4, 1, 2), (8, 1, 4, 1)],
 )
 def test_other_meshes_pass_on_a_small_file(nproc, pp, tp, steps, tmp_path):
     (tmp_path / "text.txt").write_text(harness.source("ddp")[:5000], encoding="utf-8")

@@ -89,6 +89,7 @@ def test_activations_live_until_the_weight_gradient(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("flags", [("--nproc", 7, "--steps", 1), (*TWO_RANKS, "--steps", 50)])
 def test_larger_settings_pass_on_a_small_file(flags, tmp_path):
     (tmp_path / "text.txt").write_text(harness.source("ddp")[:5000], encoding="utf-8")

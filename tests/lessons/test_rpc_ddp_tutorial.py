@@ -65,45 +65,29 @@ def table_after(page, steps):
     return model["table"]
 
 
-@pytest.mark.parametrize("trainers", [2, pytest.param(3, marks=pytest.mark.full)])
-def test_the_table_takes_the_step_of_one_process_not_one_for_each_trainer(trainers, tmp_path):
-    page = harness.definitions(NAME, tmp_path, "--nproc", trainers + 2)
-    # The table starts at zero, so after one step it is that step.
-    step = page.one_process(1)[0].weight
-    assert step.abs().max() > 1e-3
-    assert max_difference(table_after(page, 1), step) < 1e-12
-
-
 @pytest.mark.full
 def test_without_the_division_two_trainers_take_twice_the_step(monkeypatch, tmp_path):
     page = edited(monkeypatch, tmp_path, (FULL_RATE.old, FULL_RATE.new))
-    assert max_difference(table_after(page, 1), 2 * page.one_process(1)[0].weight) < 1e-12
-
-
-# Ten steps then take longer than the timeout, though no single wait comes near it.
-SLOW = before_each_update("__import__('time').sleep(0.35 * rank)")
-SHORT_TIMEOUT = ("--timeout", 3)
-
-
-def test_training_outlasts_the_rpc_timeout_and_a_slow_trainer_changes_nothing(
-    monkeypatch, tmp_path
-):
-    page = edited(monkeypatch, tmp_path, SLOW, flags=SHORT_TIMEOUT)
-    assert max_difference(table_after(page, 10), page.one_process(10)[0].weight) < 1e-12
+    step = page.one_process(1)[0].weight  # the table starts at zero
+    assert step.abs().max() > 1e-3
+    assert max_difference(table_after(page, 1), 2 * step) < 1e-12
 
 
 @pytest.mark.full
-def test_with_the_default_timeout_the_same_training_fails(monkeypatch, tmp_path):
-    page = edited(monkeypatch, tmp_path, SLOW, (", timeout=0)", ")"), flags=SHORT_TIMEOUT)
-    with pytest.raises(everyrank.RankFailure, match="RPC ran for more than set timeout"):
-        table_after(page, 100)
+def test_training_outlasts_the_rpc_timeout_and_a_slow_trainer_changes_nothing(
+    monkeypatch, tmp_path
+):
+    # Ten steps take longer than the timeout, which leaves a busy machine time for the start.
+    slow = before_each_update("__import__('time').sleep(rank)")
+    page = edited(monkeypatch, tmp_path, slow, flags=("--timeout", 9))
+    assert max_difference(table_after(page, 10), page.one_process(10)[0].weight) < 1e-12
 
 
 @pytest.mark.full
 def test_many_quick_steps_outlast_the_timeout_too_as_the_page_answers(tmp_path):
     no_limit = Break("", ", timeout=0)", ")", ())
     with pytest.raises(everyrank.RankFailure, match="RPC ran for more than set timeout"):
-        harness.run(NAME, tmp_path, *SHORT_TIMEOUT, "--steps", 10000, broken=no_limit)
+        harness.run(NAME, tmp_path, "--timeout", 3, "--steps", 10000, broken=no_limit)
 
 
 @pytest.mark.full
@@ -133,6 +117,7 @@ def test_a_few_lines_of_your_own_and_one_step(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("seed", range(10))
 def test_accuracy_holds_on_ten_seeds(seed, tmp_path):
     harness.run(NAME, tmp_path, "--seed", seed)

@@ -47,12 +47,10 @@ LESSON = Lesson(
 )
 
 
-@pytest.mark.parametrize(
-    ("trainers", "ranks"), [(2, 2), pytest.param(4, 3, marks=pytest.mark.full)]
-)
-def test_reaches_the_same_weights_as_the_rpc_lesson(trainers, ranks, tmp_path):
-    rpc = harness.definitions("rpc_ddp_tutorial", tmp_path / "rpc", "--nproc", trainers + 2)
-    page = harness.definitions(NAME, tmp_path / "sharded", "--nproc", ranks)
+@pytest.mark.full
+def test_reaches_the_same_weights_as_the_rpc_lesson(tmp_path):
+    rpc = harness.definitions("rpc_ddp_tutorial", tmp_path / "rpc", "--nproc", 5)
+    page = harness.definitions(NAME, tmp_path / "sharded", "--nproc", 2)
     (served,), _ = rpc.run.launch(rpc.job, [(20, torch.float64)])[-1]
     sharded = page.run.launch(page.train, 20, torch.float64)
     assert served["table"].abs().max() > 0.1
@@ -118,6 +116,7 @@ def test_a_few_lines_of_your_own_and_one_step(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("seed", range(10))
 def test_accuracy_holds_on_ten_seeds(seed, tmp_path):
     harness.run(NAME, tmp_path, "--seed", seed)

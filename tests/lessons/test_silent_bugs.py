@@ -93,10 +93,9 @@ def verified(page, variant):
     )
 
 
-@pytest.mark.parametrize(
-    "fault",
-    [pytest.param(f, marks=[] if "ranks' means" in f else [pytest.mark.full]) for f in FOUND],
-)
+@pytest.mark.full
+@pytest.mark.rotates(3)
+@pytest.mark.parametrize("fault", FOUND)
 def test_verify_names_the_fault_and_accepts_the_fix(fault, tmp_path):
     page = harness.definitions("silent_bugs", tmp_path)
     assert list(faults(page)) == list(FOUND)

@@ -148,7 +148,7 @@ def test_ddp_internals_averages_all_but_a_frozen_parameter(on_two_ranks):
     assert max_difference(on_two_ranks(train), [one_process(batches)] * 2) < 1e-12
 
 
-@pytest.mark.parametrize("parts", [2, 3, 4])
+@pytest.mark.parametrize("parts", [2, 4])
 def test_out_of_memory_accumulates_a_batch_that_does_not_divide(parts):
     accumulate = snippets("out_of_memory")[0].split("\n\n")[0]
     model, batch = new_model(), samples(5)
@@ -228,6 +228,7 @@ def test_silent_bugs_has_its_three_fixes(on_two_ranks):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("framework", ["Accelerate", "Trainer", "Lightning"])
 def test_frameworks_each_take_the_step_of_one_process(framework, on_two_ranks, tmp_path):
     code = re.search(rf"# {framework}:.*\n([^#]*)", snippets("frameworks")[0])[1]

@@ -112,6 +112,7 @@ def test_foreach_needs_every_parameter_in_the_plan(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("flags", [("--nproc", 8, "--steps", 1), ("--steps", 50)])
 def test_the_largest_settings_pass_on_a_small_file(flags, tmp_path):
     (tmp_path / "text.txt").write_text(harness.source("ddp")[:5000], encoding="utf-8")

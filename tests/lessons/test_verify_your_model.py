@@ -15,6 +15,12 @@ LESSON = Lesson(
     driver=True,
     breaks=(
         Break(
+            "the loader does not shuffle",
+            "DistributedSampler(dataset)",
+            "DistributedSampler(dataset, shuffle=False)",
+            ("the repeated order is found",),
+        ),
+        Break(
             "the root is still not sharded",
             "    fully_shard(model, mesh=init",
             "    fully_shard(model.fc, mesh=init",
@@ -25,12 +31,6 @@ LESSON = Lesson(
             "model.layer2, model.layer3):",
             "model.layer2):",
             ("the parameters outside FSDP are found",),
-        ),
-        Break(
-            "the loader does not shuffle",
-            "DistributedSampler(dataset)",
-            "DistributedSampler(dataset, shuffle=False)",
-            ("the repeated order is found",),
         ),
         Break(
             "the reference has one rank's batch",
@@ -48,40 +48,42 @@ LESSON = Lesson(
 )
 
 
-def snippet():
+TOKEN_COUNT = r", num_items_in_batch=.*(?=\)\.loss)"
+
+
+def snippet(*cuts):
+    """The page's pytest file, without what the patterns ``cuts`` match."""
     block = re.search(
         r"code-block:: python\n((?:#(?: {4}.*)?\n)+)", harness.source("verify_your_model")
     )
-    return textwrap.dedent(re.sub(r"(?m)^#", "", block[1]))
+    text = textwrap.dedent(re.sub(r"(?m)^#", "", block[1]))
+    for pattern in cuts:
+        text, count = re.subn(pattern, "", text)
+        assert count == 1
+    return text
 
 
 @pytest.mark.full
-def test_the_transformers_snippet_passes():
+@pytest.mark.rotates(1)
+@pytest.mark.parametrize(
+    "cuts",
+    [(), (TOKEN_COUNT, r"labels\[:, 0, 5:\] = -100")],
+    ids=["as written", "texts of one length hide a missing token count"],
+)
+def test_the_transformers_snippet_passes(cuts):
     namespace = {"__name__": "snippet"}
-    exec(snippet(), namespace)
+    exec(snippet(*cuts), namespace)
     namespace["test_fsdp_matches_one_process"]()
 
 
 @pytest.mark.full
 def test_without_the_token_count_the_snippet_fails_in_pytest_with_the_report(tmp_path):
-    text, count = re.subn(r", num_items_in_batch=.*\)\.loss", ").loss", snippet())
-    assert count == 1
-    (tmp_path / "test_mine.py").write_text(text)
+    (tmp_path / "test_mine.py").write_text(snippet(TOKEN_COUNT))
     status, output = processes.python("-m", "pytest", "--import-mode=importlib", cwd=tmp_path)
     assert status == 1, output
     assert "WRONG: with dropout frozen" in output
     assert "Likely cause: a mean of the ranks' means" in output
     assert "tools/verify/" not in output  # no frame of ours stands between the test and the report
-
-
-@pytest.mark.full
-def test_texts_of_one_length_hide_the_missing_token_count():
-    text, count = re.subn(r", num_items_in_batch=.*\)(?=\.loss)", ")", snippet())
-    text, padded = re.subn(r"labels\[:, 0, 5:\] = -100", "", text)
-    assert count == padded == 1
-    namespace = {"__name__": "snippet"}
-    exec(text, namespace)
-    namespace["test_fsdp_matches_one_process"]()
 
 
 @pytest.mark.full
