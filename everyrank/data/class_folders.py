@@ -1,7 +1,7 @@
 """Labels from folders: which ones are classes, which are splits, and which are neither."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Sequence
 from pathlib import Path
 
 from everyrank.data import files, splits
@@ -25,11 +25,21 @@ def _subfolders(folder: Path) -> list[Path]:
     return [path for path in files.entries(folder) if path.is_dir()]
 
 
-def _inner(folder: Path, suffixes: Collection[str]) -> Path:
+def _by_subfolder(folder: Path, images: Sequence[Path]) -> dict[str, list[Path]]:
+    """The images at any depth in each subfolder, by its name."""
+    found: dict[str, list[Path]] = {}
+    depth = len(folder.parts)
+    for image in images:
+        if len(parts := image.parts) > depth + 1 and parts[:depth] == folder.parts:
+            found.setdefault(parts[depth], []).append(image)
+    return found
+
+
+def _inner(folder: Path, images: Sequence[Path]) -> Path:
     """An archive often unpacks into one more folder, as in ``seg_train/seg_train/forest``."""
     while len(only := _subfolders(folder)) == 1 and _subfolders(only[0]):
         is_loop = folder.resolve().is_relative_to(only[0].resolve())
-        if is_loop or any(path.suffix.lower() in suffixes for path in files.entries(folder)):
+        if is_loop or any(image.parent == folder for image in images):
             break
         if splits.split_in(only[0].name) is None and len(_subfolders(only[0])) == 1:
             break
@@ -37,20 +47,22 @@ def _inner(folder: Path, suffixes: Collection[str]) -> Path:
     return folder
 
 
-def find_splits(folder: Path, suffixes: Collection[str]) -> dict[str, Path]:
+def find_splits(folder: Path, images: Sequence[Path]) -> dict[str, Path]:
     """The folder of each split. One without class folders, such as ``train``, may be a class."""
-    folder = _inner(folder, suffixes)
+    folder = _inner(folder, images)
+    subfolders = _subfolders(folder)
     found: dict[str, Path] = {}
     for word in (word for words in splits.WORDS.values() for word in words):
-        for path in _subfolders(folder):
+        for path in subfolders:
             if word in splits.words_in(path.name) and _subfolders(path):
-                found.setdefault(splits.split_in(word) or "", _inner(path, suffixes))
+                found.setdefault(splits.split_in(word) or "", _inner(path, images))
     if len(found) < 2 or "train" not in found:
-        others = [p for p in _subfolders(folder) if not _is_no_class(p.name, [])]
+        others = [p for p in subfolders if not _is_no_class(p.name, [])]
         if "train" not in found:
             return {"train": folder} if others or not found else found
         others = [p for p in others if "train" not in map(splits.split_in, splits.words_in(p.name))]
-        if odd := [p.name for p in others if files.files_under(p, suffixes, 10**9)]:
+        with_images = _by_subfolder(folder, images)
+        if odd := [p.name for p in others if p.name in with_images]:
             raise BadInput(
                 f"{found['train']} looks like a training set, so what are {odd}? Name the training "
                 "set with --data, and the held-out set with --val-data. If it is a class, put its "
@@ -80,30 +92,27 @@ def _beside_the_split(name: str) -> set[str]:
     return set(splits.words_in(name)) - _SPLIT_WORDS
 
 
-def classes_in(folder: Path, suffixes: Collection[str], limit: int, every_folder: bool) -> Classes:
+def classes_in(folder: Path, images: Sequence[Path], every_folder: bool) -> Classes:
     """With ``every_folder``, a folder is a class whatever it is called."""
     paths = _subfolders(folder)
     names = [path.name for path in paths]
-    # Only a name with a telling word is held against its siblings, of which there may be many.
-    telling = _NO_CLASS | _SPLIT_WORDS | _PARTS
-    suspects = [name for name in names if telling.intersection(splits.words_in(name))]
-    context = suspects[:50] + [name for name in names if "invalid" in name.lower()]
-    none = set() if every_folder else {name for name in suspects if _is_no_class(name, context)}
-    found = {
-        files.name_of(path): files.files_under(path, suffixes, limit)
-        for path in paths
-        if path.name not in none
-    }
-    if len(found) > 1 and (odd := [name for name in none if name.lower() == "train"]):
+    # There may be thousands of classes, so compare only the names that have one of these words.
+    doubtful_words = _NO_CLASS | _SPLIT_WORDS | _PARTS
+    suspects = [name for name in names if doubtful_words.intersection(splits.words_in(name))]
+    siblings = suspects[:50] + [name for name in names if "invalid" in name.lower()]
+    excluded = set() if every_folder else {n for n in suspects if _is_no_class(n, siblings)}
+    inside = _by_subfolder(folder, images)
+    found = {files.name_of(p): inside.get(p.name, []) for p in paths if p.name not in excluded}
+    if len(found) > 1 and (odd := [name for name in excluded if name.lower() == "train"]):
         raise BadInput(
             f"in {folder}, is {odd[0]} a class, or the training set? If every folder there is a "
             "class, add --labels folders. Or else move those away that are none."
         )
-    if len(found) < 2 and none:
+    if len(found) < 2 and excluded:
+        verdict = "are no classes" if len(excluded) > 1 else "is no class"
         raise NoLabels(
-            f"the images in {folder} have no labels: {', '.join(sorted(none)[:5])} "
-            f"{'are no classes' if len(none) > 1 else 'is no class'}. Put them in a subfolder for "
-            "each class, or give the trainer a CSV with --labels FILE. If these are classes, give "
-            "it --labels folders."
+            f"the images in {folder} have no labels: {', '.join(sorted(excluded)[:5])} "
+            f"{verdict}. Put them in a subfolder for each class, or give the trainer a CSV with "
+            "--labels FILE. If these are classes, give it --labels folders."
         )
     return found

@@ -146,12 +146,12 @@ def _read(
     in_folders, refusal = {}, None
     if not tables:
         try:
-            in_folders = _by_folders(root, limit, labels == FOLDERS)
+            in_folders = _by_folders(root, images, labels == FOLDERS)
         except BadInput as error:
             refusal = error
     candidates = [] if labels == FOLDERS else label_tables.candidates(everything, root)
     reader = label_tables.Tables(root, images if tables or candidates else [], options)
-    # A single folder is only where the images lie, if a table has their classes.
+    # Images that are all in one folder need a table for their classes.
     has_classes = sum(bool(paths) for some in in_folders.values() for paths in some.values()) > 1
     needs_table = not has_classes or bool(options.columns)
     tables = tables or reader.naming_images(candidates, or_refuse=needs_table)
@@ -175,11 +175,11 @@ def _read(
     return _Found(in_tables, file_names(tables, [root]), rest)
 
 
-def _by_folders(root: Path, limit: int, every_folder: bool) -> dict[str, Classes]:
+def _by_folders(root: Path, images: Sequence[Path], every_folder: bool) -> dict[str, Classes]:
     found = {}
-    for split, folder in class_folders.find_splits(root, SUFFIXES).items():
+    for split, folder in class_folders.find_splits(root, images).items():
         try:
-            found[split] = class_folders.classes_in(folder, SUFFIXES, limit, every_folder)
+            found[split] = class_folders.classes_in(folder, images, every_folder)
         except NoLabels:
             if split == "train":
                 raise

@@ -123,6 +123,15 @@ def test_unlabelled_images_beside_the_classes_are_left_unused(tmp_path):
     assert found.summary.facts["unused"] == ["3 images in unlabeled"]
 
 
+def test_a_link_back_to_the_data_does_not_put_every_image_in_one_class(tmp_path):
+    for name in ("cat/0", "cat/deeper/1", "dog/0", "dog/1"):
+        picture(tmp_path / f"{name}.png")
+    (tmp_path / "cat/all").symlink_to(tmp_path)
+    found = labels.find(tmp_path)
+    assert found.train == {"cat": [tmp_path / "cat/0.png"], "dog": [tmp_path / "dog/0.png"]}
+    assert found.held_out["cat"] == [tmp_path / "cat/deeper/1.png"]
+
+
 def test_folders_and_a_table_that_disagree_are_refused(tmp_path):
     for name in PETS:
         picture(tmp_path / ("indoor" if name < "004" else "outdoor") / f"{name}.png")
