@@ -109,27 +109,21 @@ def train_step(
     return loss.detach(), norm
 
 
-def model_config(config: Config, data: ImageDataset) -> network.ModelConfig:
-    return settings.model_config(config, data.classes, data.shape[2], data.scale)
-
-
 def new_model(
     config: Config, data: ImageDataset, pretrained: dict[str, Tensor], device: torch.device
 ) -> tuple[nn.Module, torch.optim.Optimizer, torch.amp.GradScaler]:
     torch.backends.cudnn.allow_tf32 = config.precision != "fp32"
     torch.manual_seed(config.seed)
-    model = model_config(config, data).build()
+    model = data.model_config.build()
     model.load_state_dict(pretrained, strict=False)
     first, *_, last = (p for p in model.to(device).parameters() if p.dim() > 1)
     scaler = torch.amp.GradScaler(device.type, enabled=config.precision == "fp16")
     return model, training.new_optimizer(config, model, outer=[first, last]), scaler
 
 
-def load(
-    config: Config, data: ImageDataset, indices: np.ndarray, device: torch.device
-) -> tuple[Tensor, Tensor]:
+def load(data: ImageDataset, indices: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
     pixels, labels = (training.to_device(part, device) for part in data.take(indices))
-    return network.as_input(pixels, model_config(config, data)), labels
+    return network.as_input(pixels, data.model_config), labels
 
 
 def local_batch(
@@ -137,7 +131,7 @@ def local_batch(
 ) -> tuple[Tensor, Tensor]:
     start, stop = (step - 1) * config.batch, step * config.batch
     order = training.shuffled(data.train_count, config.seed, start, stop)
-    images, labels = load(config, data, order[rank::world_size], device)
+    images, labels = load(data, order[rank::world_size], device)
     if config.augment:
         draws = np.random.default_rng([config.seed, step]).random((config.batch, 4), np.float32)
         local_draws = torch.from_numpy(draws[rank::world_size])
@@ -163,7 +157,7 @@ def score(
     predicted = torch.zeros(len(indices), dtype=torch.int64, device=run.device)
     model.eval()
     for start in range(0, len(indices), size):
-        images, labels = load(config, data, indices[start : start + size], run.device)
+        images, labels = load(data, indices[start : start + size], run.device)
         with training.mixed_precision(config.precision, run.device):
             logits = model(images)
         loss += F.cross_entropy(logits.float(), labels, reduction="sum")
@@ -223,7 +217,8 @@ def train(
         return local_batch(config, data, step, rank, run.world_size, run.device)
 
     if checkpoints.step:
-        # DDP regroups its buckets after one step, which changes the rounding. The load undoes it.
+        # DDP regroups its buckets after its first step, which changes the rounding. To resume
+        # exactly, take a throwaway step first. The checkpoint then overwrites its result.
         train_step(config, 1, ddp, optimizer, scaler, batch_of(1))
     steps = training.StepLoop(run, config, checkpoints, model, optimizer, scaler, on_checkpoint)
     for step in steps:
@@ -232,10 +227,10 @@ def train(
         scores: dict[str, Any] = evaluate(run, config, model, data)[0] if steps.evaluates else {}
         steps.finish(loss, grad_norm=norm, **scores)
 
-    checkpoints.export(model, model_config(config, data).save)
+    checkpoints.export(model, data.model_config.save)
     scores, predicted = evaluate(run, config, model, data)
     if rank == 0:
-        report.write_confusion(run, data.held_out_labels, predicted, data.classes)
+        report.write_confusion(run, data.held_out_labels, predicted, data.model_config.classes)
     dist.destroy_process_group()
     return (scores, predicted) if rank == 0 else None
 
@@ -292,14 +287,13 @@ def prove(
 def main(config: Config | None = None, on_checkpoint: training.OnCheckpoint | None = None) -> Run:
     """Train with ``config``, or else with the flags of the command line."""
     with training.start_run("image_classifier", settings, config) as (run, config):
-        data = run.load(lambda path: photos.prepare(config, path, config.reading, config.labels))
-        described = model_config(config, data)
+        data = run.load(lambda path: photos.prepare(config, path))
         data.summary.show(in_full=config.dry_run)
         if config.dry_run:
             return run
         origin = network.weights_origin(config.weights, training.saved_notes(run))
         identity = {
-            **asdict(described),
+            **asdict(data.model_config),
             "batch": config.batch,
             "seed": config.seed,
             "optimizer": config.optimizer,
@@ -311,18 +305,17 @@ def main(config: Config | None = None, on_checkpoint: training.OnCheckpoint | No
             run, config, identity, export=[network.CONFIG], notes=origin
         )
         resumed = checkpoints.step > 0
-        pretrained = {} if resumed else network.starting_weights(described, config.weights)
+        pretrained = {} if resumed else network.starting_weights(data.model_config, config.weights)
         result = run.launch(train, run, config, data, pretrained, checkpoints, on_checkpoint)[0]
         assert result is not None
         scores, predicted = result
         run.metrics.update(scores, val_samples=int((predicted >= 0).sum()))
         epochs = config.steps * config.batch / data.train_count
-        print(
-            f"{scores['val_accuracy']:.1%} of held-out images are right after {epochs:.1f} epochs"
-        )
+        accuracy = scores["val_accuracy"]
+        print(f"{accuracy:.1%} of held-out images are right after {epochs:.1f} epochs")
         prove(run, config, data, pretrained, resumed)
         run.show(report.curves(run), "curves", "The losses fall, and the accuracy rises.")
-        figure = report.confusion(data.held_out_labels, predicted, data.classes)
+        figure = report.confusion(data.held_out_labels, predicted, data.model_config.classes)
         alt = "Held-out images by true and predicted class. Most lie on the diagonal."
         run.show(figure, "confusion", alt)
         run.finish()

@@ -35,11 +35,11 @@ class ModelConfig:
     width: int
     batch_norm: bool
     pretrained: bool
-    #: Of each colour, from 0 to 1. The input has the mean taken off, and is divided by the other.
+    #: Of each colour, from 0 to 1. The input is ``(x - mean) / std``.
     mean: Sequence[float] = (0.485, 0.456, 0.406)
     std: Sequence[float] = (0.229, 0.224, 0.225)
-    #: For each type of pixel that needs it, the values that become 0 and 255. Models of the first
-    #: release have none.
+    #: For each type of pixel that needs it, the values that become 0 and 255. A ``model.json`` may
+    #: lack it, and then no pixels are scaled.
     pixel_scale: Mapping[str, Sequence[float]] | None = None
 
     def save(self, folder: Path) -> None:
@@ -102,8 +102,8 @@ def _timm_model(config: ModelConfig, pretrained: bool) -> Any:
     return timm.create_model(name, pretrained, num_classes=len(config.classes), **options)
 
 
-def count(config: ModelConfig) -> tuple[int, float]:
-    """Its parameters, and the numbers that it keeps for the backward pass for each image."""
+def parameters_and_activations(config: ModelConfig) -> tuple[int, float]:
+    """How many parameters it has, and how many activations it saves for each image."""
     kept: dict[int, Tensor] = {}
 
     def note(tensor: Tensor) -> None:
@@ -192,7 +192,9 @@ def _read_weights(config: ModelConfig, weights: str) -> dict[str, Tensor]:
     if not isinstance(found, dict):
         raise BadInput(f"--weights {weights} is not a state dict.")
     # Wrappers add prefixes, and DenseNet's published files say "norm.1" for the model's "norm1".
-    noise = r"^(module\.|_orig_mod\.)+" + r"|(?<=norm|conv)\.(?=\d)" * model.startswith("densenet")
+    noise = r"^(module\.|_orig_mod\.)+"
+    if model.startswith("densenet"):
+        noise += r"|(?<=norm|conv)\.(?=\d)"
     return {re.sub(noise, "", name): tensor for name, tensor in found.items()}
 
 

@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+import network
+import settings
 from everyrank import BadInput, training
 from everyrank.common.wording import listed
 from everyrank.data import images, labels, pixels
-from everyrank.data.rows import DEFAULTS, Options
 from everyrank.data.summary import EXAMPLES, Summary, file_names
 from everyrank.launch import devices
 from settings import Config
@@ -33,8 +34,8 @@ class ImageDataset:
     shape: tuple[int, int, int]  # height, width, channels
     labels: np.ndarray
     train_count: int
-    classes: tuple[str, ...]
-    scale: pixels.Scale
+    #: For these images: it has their classes, and how their pixels are scaled.
+    model_config: network.ModelConfig
     summary: Summary
 
     @property
@@ -110,18 +111,16 @@ class _Source:
     scale: dict[str, Sequence[float]]
 
 
-def prepare(
-    config: Config, path: Path | None, options: Options = DEFAULTS, table: str | None = None
-) -> ImageDataset:
+def prepare(config: Config, path: Path | None) -> ImageDataset:
     """Read ``path``, or the shipped sample, unless ``--cache`` has its pixels already."""
     size = config.size
     if idx_files := images.idx_files(path or images.SAMPLE):
-        if options.val_data or table:
+        if config.val_data or config.labels:
             raise BadInput("IDX files have labels and a held-out set of their own.")
         source = _from_idx(idx_files, size, 1 if config.model == "convnet" else 3)
     else:
         assert path is not None
-        source = _from_files(labels.find(path, MAX_FILES, options, table), size)
+        source = _from_files(labels.find(path, MAX_FILES, config.reading, config.labels), size)
     classes, count, shape = source.classes, source.train_count, (size, size, source.channels)
     if len(classes) > MAX_CLASSES:
         raise BadInput(f"{path} has {len(classes):,} classes. The limit is {MAX_CLASSES:,}.")
@@ -132,11 +131,12 @@ def prepare(
     )
     digest = hashlib.sha256(f"{cached.fingerprint} {count}".encode() + source.labels.tobytes())
     fingerprint, summary = digest.hexdigest()[:16], source.summary
+    model_config = settings.model_config(config, classes, source.channels, cached.notes)
     data = ImageDataset(
-        cached.path, fingerprint, shape, source.labels, count, classes, cached.notes, summary
+        cached.path, fingerprint, shape, source.labels, count, model_config, summary
     )
     summary.add("classes", f"{len(classes):,}: {listed(classes, 10)}")
-    summary.add("pixels", pixels.describe(data.scale))
+    summary.add("pixels", pixels.describe(cached.notes))
     for index in np.unique(np.linspace(0, count - 1, EXAMPLES).astype(int)):
         name = f"image {index:,}" if idx_files else file_names([source.files[index]], [path])
         values, label = data.take(np.array([index]))

@@ -26,8 +26,8 @@ from everyrank import BadInput
 from everyrank.data import files, labels, pixels
 from everyrank.training.cache import default_cache
 
-#: Each file, its class and that class's probability.
-Predictions = Iterable[tuple[Path, str, float]]
+#: A file, its class and that class's probability.
+Prediction = tuple[Path, str, float]
 
 
 def load(out: Path, device: torch.device) -> tuple[nn.Module, network.ModelConfig]:
@@ -38,9 +38,7 @@ def load(out: Path, device: torch.device) -> tuple[nn.Module, network.ModelConfi
 
 
 @torch.no_grad()
-def predict(
-    out: Path, paths: Sequence[Path], device: torch.device
-) -> Iterator[tuple[Path, str, float]]:
+def predict(out: Path, paths: Sequence[Path], device: torch.device) -> Iterator[Prediction]:
     model, config = load(out, device)
     scale = config.pixel_scale
     if scale is not None:
@@ -51,23 +49,21 @@ def predict(
     for start in range(0, len(paths), 64):
         batch = paths[start : start + 64]
         raw = bytearray().join(photos.decode(batch, config.size, config.channels, scale))
-        values = torch.frombuffer(raw, dtype=torch.uint8).view(
-            len(batch), config.size, config.size, -1
-        )
-        best = model(network.as_input(values.to(device), config)).softmax(1).max(1)
-        for path, label, probability in zip(
-            batch, best.indices.tolist(), best.values.tolist(), strict=True
-        ):
+        shape = len(batch), config.size, config.size, config.channels
+        images = torch.frombuffer(raw, dtype=torch.uint8).view(shape).to(device)
+        best = model(network.as_input(images, config)).softmax(1).max(1)
+        rows = zip(batch, best.indices.tolist(), best.values.tolist(), strict=True)
+        for path, label, probability in rows:
             yield path, config.classes[label], round(probability, 4)
 
 
-def print_csv(predictions: Predictions) -> None:
+def print_csv(predictions: Iterable[Prediction]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     for path, name, probability in predictions:
         writer.writerow([report.as_cell(str(path)), report.as_cell(name), probability])
 
 
-def write_csv(file: Path, predictions: Predictions) -> None:
+def write_csv(file: Path, predictions: Iterable[Prediction]) -> None:
     """An error in the predictions leaves no half of a file."""
     earlier = file.read_bytes() if file.is_file() else b""
     if earlier and not _receipt(earlier).exists():
@@ -99,17 +95,16 @@ if __name__ == "__main__":
             raise BadInput(f"{args.out} has no model.json. Is it the --out of a finished run?")
         found: list[Path] = []
         for given in args.images:
-            found += (
-                files.files_under(given, labels.SUFFIXES, photos.MAX_FILES)
-                if given.is_dir()
-                else [given]
-            )
+            if given.is_dir():
+                found += files.files_under(given, labels.SUFFIXES, photos.MAX_FILES)
+            else:
+                found.append(given)
         if not found:
             raise BadInput("there is no image in " + ", ".join(map(str, args.images)))
-        where = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         if args.csv:
-            write_csv(args.csv, predict(args.out, found, where))
+            write_csv(args.csv, predict(args.out, found, device))
         else:
-            print_csv(predict(args.out, found, where))
+            print_csv(predict(args.out, found, device))
     except (OSError, ValueError, SafetensorError, BadInput) as error:
         parser.exit(2, f"error: {error}\n")

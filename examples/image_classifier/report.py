@@ -17,7 +17,7 @@ from everyrank.errors import printable
 CONFUSION = "confusion.csv"
 _SHOWN = 20
 #: With more classes, the whole matrix would be mostly zeros, and larger than the data.
-_MOST_IN_A_MATRIX = 1000
+_MAX_MATRIX_CLASSES = 1000
 
 
 def curves(run: Run) -> Figure:
@@ -82,7 +82,7 @@ def write_confusion(run: Run, labels: Tensor, predicted: Tensor, classes: Sequen
         partial.open("w", encoding="utf-8", newline="") as file,
     ):
         writer = csv.writer(file)
-        if len(classes) <= _MOST_IN_A_MATRIX:
+        if len(classes) <= _MAX_MATRIX_CLASSES:
             counts = _matrix(labels, predicted, torch.arange(len(classes)))
             writer.writerow(["true class", *names])
             writer.writerows([name, *row.tolist()] for name, row in zip(names, counts, strict=True))

@@ -154,6 +154,7 @@ def gpu_bytes(config: Config, world_size: int) -> float | None:
     """For ten classes. Each weight also has a gradient, and AdamW's two averages."""
     if config.model.startswith(network.TIMM) and not importlib.util.find_spec("timm"):
         return None  # only the job needs it
-    parameters, activations = network.count(model_config(config, images.SAMPLE_CLASSES, 3))
+    model = model_config(config, images.SAMPLE_CLASSES, 3)
+    parameters, activations = network.parameters_and_activations(model)
     number_bytes = 4 if config.precision == "fp32" else 2
     return 16 * parameters + number_bytes * activations * config.batch / world_size

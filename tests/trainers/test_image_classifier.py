@@ -201,7 +201,7 @@ def test_too_many_files_are_refused(album, monkeypatch):
     photos = harness.sibling(NAME, "photos")
     monkeypatch.setattr(photos, "MAX_FILES", 35)
     with pytest.raises(BadInput, match="limit of 35 files"):
-        photos.prepare(Namespace(size=8), album)
+        photos.prepare(photos.settings.DEMO, album)
 
 
 @pytest.mark.parametrize(
@@ -260,6 +260,7 @@ def test_a_timm_model_gets_its_own_normalisation():
 
 
 @FULL
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("library", ["torchvision", "timm"])
 def test_fine_tuning_a_published_resnet(library, album, tmp_path):
     from huggingface_hub import hf_hub_download
@@ -275,6 +276,7 @@ def test_fine_tuning_a_published_resnet(library, album, tmp_path):
 
 
 @FULL
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize(
     "flags",
     [
@@ -313,6 +315,7 @@ def test_dropout_differs_between_ranks_and_steps(tmp_path):
 
 
 @FULL
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("seed", range(10))
 def test_accuracy_holds_on_ten_seeds(seed, tmp_path):
     harness.run(NAME, tmp_path, "--seed", seed)
