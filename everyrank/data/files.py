@@ -46,19 +46,6 @@ def files_under(
     return found
 
 
-def class_folders(
-    folder: Path, suffixes: Collection[str], kind: str, limit: int = MAX_FILES
-) -> dict[str, list[Path]]:
-    """The files of each class, from a folder that has a subfolder for each."""
-    classes = {name_of(p): files_under(p, suffixes, limit) for p in entries(folder) if p.is_dir()}
-    if len(classes) < 2:
-        raise BadInput(f"{folder} needs a subfolder of {kind} for each of two or more classes.")
-    for name, files in classes.items():
-        if not files:
-            raise BadInput(f"the class {name!r} in {folder} has no {kind}.")
-    return classes
-
-
 def hold_out(
     classes: dict[str, list[Path]], every: int
 ) -> tuple[dict[str, list[Path]], dict[str, list[Path]]]:

@@ -60,7 +60,7 @@ class Row:
     #: Such as ``line 3``.
     place: str
     fields: dict[str, Any]
-    #: What parts the cells, if the file is CSV or TSV.
+    #: The delimiter, if the file is CSV or TSV.
     separator: str = ""
 
 
@@ -210,7 +210,7 @@ def _json_values(path: Path, text: IO[str]) -> Iterator[tuple[str, Any]]:
         if buffer.startswith("]" if in_list else "[", at):
             at, in_list = at + 1, not in_list
             continue
-        place = f"line {line:,}" + f" (item {item + 1:,})" * in_list
+        place = f"line {line:,} (item {item + 1:,})" if in_list else f"line {line:,}"
         try:
             value, end = _DECODER.raw_decode(buffer, at)
         except (ValueError, RecursionError) as error:

@@ -15,7 +15,7 @@ from everyrank.errors import BadInput
 
 #: For each type of pixel that needs it, the values that become 0 and 256.
 Scale = Mapping[str, Sequence[float]]
-#: What a viewer assumes of each type, and so what is kept where it loses little.
+#: The range that a viewer assumes for each type. It is kept if the images fill half of it.
 _USUAL = {"8-bit": (0, 256), "16-bit": (0, 65536), "float": (0, 256)}
 # What each value of EXIF's orientation asks a viewer to do. ImageOps.exif_transpose would also
 # rewrite the other tags, and fails on cameras that mistype one.
@@ -93,25 +93,26 @@ def _range_of(path: Path, kind: str) -> tuple[float, float] | None:
         return float(values.min()), float(values.max())
     if not (values := np.sort(values[np.isfinite(values)])).size:
         return None
-    odd = values.size // 1000
-    odd *= bool(values[odd] < values[-1 - odd])  # or else they are all that the image shows
-    return float(values[odd]), float(values[-1 - odd])
+    outliers = values.size // 1000
+    if values[outliers] == values[-1 - outliers]:  # the rest is flat, so they are the picture
+        outliers = 0
+    return float(values[outliers]), float(values[-1 - outliers])
 
 
-def find_scale(paths: Sequence[Path], each: Callable[..., Iterable[Any]] = map) -> Scale:
-    """One scale for all these images, so that a brighter one stays brighter. ``each`` maps."""
+def find_scale(paths: Sequence[Path], map_files: Callable[..., Iterable[Any]] = map) -> Scale:
+    """One scale for all these images, so that a brighter one stays brighter."""
 
     def kind_of(path: Path) -> str | None:
         with suppress(BadInput):  # decoding names all such files together
             return type_of(path)
         return None
 
-    kinds, scale = list(each(kind_of, paths)), {}
+    kinds, scale = list(map_files(kind_of, paths)), {}
     for kind, usual in _USUAL.items():
         some = [path for path, its in zip(paths, kinds, strict=True) if its == kind]
         low, high = math.inf, -math.inf
         # Most photos show at the first file that they need no scale.
-        for found in (map if kind == "8-bit" else each)(partial(_range_of, kind=kind), some):
+        for found in (map if kind == "8-bit" else map_files)(partial(_range_of, kind=kind), some):
             low, high = (min(low, found[0]), max(high, found[1])) if found else (low, high)
             if kind == "8-bit" and high >= 32:
                 break

@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from everyrank.common.wording import counted, listed
+from everyrank.common.wording import counted, listed, plural
 from everyrank.data import formats
 from everyrank.data.columns import Columns, Layout, Missing
 from everyrank.errors import BadInput
@@ -19,8 +19,8 @@ from everyrank.errors import BadInput
 Item = TypeVar("Item")
 _TOTAL = re.compile(r"\s*((grand |sub-? ?)?totals?|sum|summe|gesamt|totaux)\s*:?\s*", re.I)
 _NO_LETTERS = re.compile(r"[\W\d]*")
-_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
-_LOOK_AT = 20
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_ROWS_TO_PROBE = 20
 _STRING = r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
 #: What NumPy prints otherwise than Python: no comma between items, and ``array(…, dtype=…)``.
 _NUMPY = re.compile(
@@ -83,7 +83,7 @@ def as_text(column: str, value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         kinds = {list: "a list", dict: "an object", bool: "true or false"}
         raise BadInput(f"has {kinds.get(type(value), 'binary data')} in {column}, and not text.")
-    if _HALF_A_CHARACTER.search(text := str(value)):
+    if _LONE_SURROGATE.search(text := str(value)):
         raise BadInput(f"has half of a Unicode character in {column}, as a lone \\ud… escape.")
     return text
 
@@ -160,7 +160,7 @@ class Reader(Generic[Item]):
         """Whether any of the first rows has the columns. A damaged file is not passed over."""
         try:
             with closing(self._rows(path)) as rows:  # type: ignore[type-var]
-                return any(self._fits(tuple(row.fields)) for row in islice(rows, _LOOK_AT))
+                return any(self._fits(tuple(row.fields)) for row in islice(rows, _ROWS_TO_PROBE))
         except BadInput:
             return formats.suffix(path) not in (".json", ".csv", ".tsv")  # these may be anything
 
@@ -172,7 +172,7 @@ class Reader(Generic[Item]):
                 if _is_a_total(row):
                     self._note("is a total", path, row)
                     continue
-                if isinstance(layout, Missing) and (kept or skipped < _LOOK_AT):
+                if isinstance(layout, Missing) and (kept or skipped < _ROWS_TO_PROBE):
                     missing = missing or (names and BadInput(f"{path}, {row.place} {layout}"))
                     raise Skip("is empty")
                 if isinstance(layout, BadInput):
@@ -227,12 +227,12 @@ class Reader(Generic[Item]):
             and not any(name == u or u.startswith(f"{name}.") for u in used)
             and not ("." in name and name.partition(".")[0] in names)
         }
-        return [f"the column{'s' * (len(unused) > 1)} {listed(unused, 12)}"] if unused else []
+        return [f"the {plural(len(unused), 'column')} {listed(unused, 12)}"] if unused else []
 
     def skipped(self) -> list[str]:
         return [
             f"{counted(count, 'row')}: {self._first_skipped[why]} {why}"
-            + f", like {count - 1:,} more" * (count > 1)
+            + (f", like {count - 1:,} more" if count > 1 else "")
             for why, count in self._skipped.items()
         ]
 

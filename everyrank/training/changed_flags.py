@@ -4,8 +4,8 @@ import argparse
 import json
 import math
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from everyrank.errors import BadInput
@@ -38,15 +38,17 @@ def require_effect(
         if name in now and saved[name] != now[name]
     }
     if step == config.steps:
-        if idle := list(changes.values()) if saved else _rate_differs(checkpoint, config):
+        unused = list(changes.values()) if saved else _rate_differs(checkpoint, config)
+        if unused:
             raise BadInput(
                 f"the run in {checkpoint.parents[1]} has taken all its {step:,} steps, so this "
-                f"would have no effect: {'; '.join(idle)}. Change --out to train anew, or train "
+                f"would have no effect: {'; '.join(unused)}. Change --out to train anew, or train "
                 "for longer."
             )
         return
     for name, change in changes.items():
-        if getattr(asked, name, None) is not None and _is_idle(name, saved[name], config, step):
+        was_given = getattr(asked, name, None) is not None
+        if was_given and _has_no_effect(name, saved[name], config, step):
             raise BadInput(
                 f"cannot resume {checkpoint}: {change}, which has no effect on the steps that "
                 "are left. Give the same flags, or another --out."
@@ -55,9 +57,10 @@ def require_effect(
         print(f"From step {step + 1:,} on: {'; '.join(changes.values())}", flush=True)
 
 
-def _is_idle(name: str, earlier: Any, config: Config, done: int) -> bool:
-    if name in ("warmup", "decay"):  # the rate rises and then falls, so its two ends tell
-        before: Any = SimpleNamespace(**vars(config) | {name: earlier})
+def _has_no_effect(name: str, earlier: Any, config: Config, done: int) -> bool:
+    if name in ("warmup", "decay"):
+        before = replace(config, **{name: earlier})
+        # The rate only rises and then falls, so the first and last steps that are left decide.
         ends = (done + 1, config.steps)
         return all(learning_rate(before, step) == learning_rate(config, step) for step in ends)
     return name == "momentum" and config.optimizer != "muon"

@@ -29,13 +29,16 @@ from everyrank.errors import BadInput, Stopped
 from everyrank.runtime.ownership import OwnFiles
 from everyrank.training.folder import is_writer
 from everyrank.training.history import LOG
+from everyrank.training.transfers import local_shard
 
 FORMAT = 1
 SUMS, STATE, EXPORT = "SHA256SUMS", "state.json", "model.safetensors"
 INDEX = f"{EXPORT}.index.json"
 #: The folder in ``checkpoints`` where a checkpoint or an export is put together.
 SCRATCH = ".everyrank-partial"
-_FILE_BYTES, _MOST_FILES = 2**27, 16
+_FILE_BYTES, _MAX_FILES = 2**27, 16
+#: Where the name begins in a line of ``SHA256SUMS``: after the hash and two spaces.
+_NAME_AT = 66
 
 
 def sum_line(path: Path) -> str:
@@ -70,7 +73,7 @@ def delete_from_store(folder: Path) -> None:
         folder.rmdir()
 
 
-def _sync(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -139,10 +142,10 @@ class Checkpoints:
             partial.mkdir(parents=True, exist_ok=self.synced)
             if rank == 0:
                 (partial / STATE).write_text(json.dumps(state, indent=2), encoding="utf-8")
-                # The log itself can be lost or, in a synced store, lag behind. A copy larger
-                # than the tensors would make frequent checkpoints ever slower.
-                room = max(2**20, sum(tensor.nbytes for tensor in tensors.values()))
-                if self.synced or log.stat().st_size <= room:
+                # Keep a copy of the log, which can be lost or, in a synced store, lag behind. Skip
+                # one that is larger than the tensors: checkpoints would get ever slower.
+                max_bytes = max(2**20, sum(tensor.nbytes for tensor in tensors.values()))
+                if self.synced or log.stat().st_size <= max_bytes:
                     shutil.copyfile(log, partial / LOG)
 
         def own_files() -> list[Path]:
@@ -150,13 +153,15 @@ class Checkpoints:
             return [*partial.glob(f"shard-{rank + 1:05}-*"), *first]
 
         def commit() -> None:
-            lines = sorted((line for part in sums for line in part), key=lambda line: line[66:])
+            lines = sorted(
+                (line for part in sums for line in part), key=lambda line: line[_NAME_AT:]
+            )
             (partial / SUMS).write_text("".join(lines), encoding="utf-8")
             for path in (*partial.glob(LOG), partial / STATE, partial / SUMS, partial):
-                _sync(path)
+                _fsync(path)
             if not self.synced:
                 partial.rename(self.root / f"step-{step}")
-                _sync(self.root)
+                _fsync(self.root)
 
         def abandon() -> None:
             if self.synced:
@@ -164,17 +169,17 @@ class Checkpoints:
             self._empty_scratch()
 
         try:
-            _together(lambda: begin() if writer else None)
+            _on_all_ranks(lambda: begin() if writer else None)
             files = dcp.HuggingFaceStorageWriter(
                 str(partial), fqn_to_index_mapping=_file_numbers(tensors), save_distributed=True
             )
             dcp.save({name: t.contiguous() for name, t in tensors.items()}, storage_writer=files)
             # Each rank hashes its own files, which other nodes may not see yet.
-            sums = _together(lambda: [sum_line(path) for path in own_files()])
-            _together(lambda: commit() if rank == 0 else None)
+            sums = _on_all_ranks(lambda: [sum_line(path) for path in own_files()])
+            _on_all_ranks(lambda: commit() if rank == 0 else None)
         except (OSError, dcp.CheckpointException) as error:
             cause = error if isinstance(error, OSError) else next(iter(error.failures.values()))[0]
-            _together(lambda: abandon() if writer else None)
+            _on_all_ranks(lambda: abandon() if writer else None)
             raise self.stop(f"could not save step {step}: {cause}.") from None
         self.step, self.kept[step] = step, val_loss
         for old in sorted(self.kept)[: -self.keep]:
@@ -188,7 +193,9 @@ class Checkpoints:
         if self.synced:
             delete_from_store(folder)
             return
-        listed = {line[66:] for line in (folder / SUMS).read_text("utf-8", "replace").splitlines()}
+        listed = {
+            line[_NAME_AT:] for line in (folder / SUMS).read_text("utf-8", "replace").splitlines()
+        }
         if added := sorted({path.name for path in folder.iterdir()} - listed - {SUMS}):
             print(f"{folder} is not deleted, since someone has put {added[0]} in it", flush=True)
         else:
@@ -236,7 +243,7 @@ def staged_export(
         staging.mkdir(parents=True)
         yield staging
         for path in staging.rglob("*"):
-            _sync(path)
+            _fsync(path)
         files.move_in(staging, "export", last=(EXPORT, INDEX))
     except BadInput as error:  # the file has appeared since the start
         raise stop(str(error)) from None
@@ -258,12 +265,13 @@ def _file_numbers(tensors: Mapping[str, Tensor]) -> dict[str, int]:
 
     A file is copied twice in memory as it is written, so a large state goes into several.
     """
-    sizes = [(t.to_local() if hasattr(t, "to_local") else t).nbytes for t in tensors.values()]
-    room, starts = max(_FILE_BYTES, sum(sizes) // _MOST_FILES + 1), accumulate(sizes, initial=0)
-    return {name: 1 + start // room for name, start in zip(tensors, starts, strict=False)}
+    sizes = [local_shard(tensor).nbytes for tensor in tensors.values()]
+    file_bytes = max(_FILE_BYTES, sum(sizes) // _MAX_FILES + 1)
+    starts = accumulate(sizes, initial=0)
+    return {name: 1 + start // file_bytes for name, start in zip(tensors, starts, strict=False)}
 
 
-def _together(action: Callable[[], Any]) -> list[Any]:
+def _on_all_ranks(action: Callable[[], Any]) -> list[Any]:
     """Each rank's result of ``action``. One rank's ``OSError`` is raised on all."""
     try:
         mine = action()

@@ -13,6 +13,11 @@ from everyrank.flags import Parser, setting
 MAX_STEPS = 10**9
 PRECISIONS = ("fp32", "bf16", "fp16")
 TRACKERS = ("tensorboard", "wandb", "mlflow")
+_LAUNCH = ("nproc", "device", "share_gpus", "timeout", "synced_out")
+_PARALLELISM = ("dp", "fsdp", "tp", "micro_batch", "activation_checkpointing")
+_REPORTING = ("prove", "dry_run", "tracker", "tensorboard")
+#: A checkpoint holds their effect instead: the other settings, and the fingerprint of the data.
+_INDIRECT = ("preset", "columns", "max_skipped")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,14 +29,9 @@ class Config:
 
     #: The fields that can name a file, and so may differ between nodes.
     PATHS: ClassVar[tuple[str, ...]] = ("data", "val_data", "out", "cache")
-    #: The fields that may differ when a finished run is started again. They say where it runs or
-    #: what happens after its last step, or the checkpoint's identity has their effect.
-    FREE: ClassVar[tuple[str, ...]] = (
-        *("preset", "prove", "dry_run", "synced_out", "columns", "max_skipped"),
-        *("tracker", "tensorboard"),
-        *("nproc", "device", "share_gpus", "timeout"),
-        *("dp", "fsdp", "tp", "micro_batch", "activation_checkpointing"),
-    )
+    #: The fields that may differ when a finished run is started again. A change to any other is
+    #: refused, since no step is left for it to act on.
+    FREE: ClassVar[tuple[str, ...]] = (*_LAUNCH, *_PARALLELISM, *_REPORTING, *_INDIRECT)
 
     batch: int = setting(
         help="samples a step, on all ranks", heading="training (a flag overrides the preset)"

@@ -26,10 +26,10 @@ def decide_once(run: Run, synced: bool, decide: Callable[[], Any]) -> Any:
     With ``--synced-out``, one rank of each node decides, and their answers must agree.
     """
     mine = exchange.attempt(decide, "--out") if is_writer(synced) else None
-    said = exchange.all_gather(mine, run.timeout, slow=True)
-    answer, refusal = said[0]
-    for rank, theirs in enumerate(said):
-        if theirs and theirs != said[0] and not refusal:
+    answers = exchange.all_gather(mine, run.timeout, slow=True)
+    answer, refusal = answers[0]
+    for rank, theirs in enumerate(answers):
+        if theirs and theirs != answers[0] and not refusal:
             refusal = theirs[1] or not_merged(rank)
     if refusal:
         exchange.refuse(refusal, run.timeout)
@@ -56,7 +56,7 @@ def claim(run: Run, config: Config) -> None:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            hint = " If the nodes share it, leave out --synced-out." * synced
+            hint = " If the nodes share it, leave out --synced-out." if synced else ""
             raise BadInput(
                 f"another run is using {run.out}{_holder(owner)}. Stop it, or change --out.{hint}"
             ) from None

@@ -83,15 +83,15 @@ def start_run(
     config = replace(config, cache=asked.cache or default_cache())
     with run.held:
         try:
-            take_charge(run, config)
+            _guard_the_run(run, config)
             yield run, config
         except BaseException as error:
             run.record_failure(error)
             raise
 
 
-def take_charge(run: Run, config: Config) -> None:
-    """Of ``--out``, the signals and the output, until ``run.held`` is closed."""
+def _guard_the_run(run: Run, config: Config) -> None:
+    """Lock ``--out``, catch signals and survive a closed terminal, until ``run.held`` closes."""
     for name in config.trackers:
         if not importlib.util.find_spec(name):
             raise BadInput(f"--tracker {name} needs a package: pip install {name}")

@@ -26,7 +26,7 @@ class Logits:
     cap: float | None = None
 
 
-_AS_THEY_ARE = Logits()
+_PLAIN_LOGITS = Logits()
 
 
 def chunk_tokens(vocabulary: int, hidden_size: int) -> int:
@@ -43,7 +43,7 @@ def chunked_cross_entropy(
     targets: Tensor,
     *,
     bias: Tensor | None = None,
-    logits: Logits = _AS_THEY_ARE,
+    logits: Logits = _PLAIN_LOGITS,
     group: dist.ProcessGroup | None = None,
     gradient_scale: Tensor | float = 1.0,
     compiled: bool = False,
@@ -61,7 +61,9 @@ def chunked_cross_entropy(
     device = hidden.device.type
     mixed = torch.is_autocast_enabled(device)
     dtype = torch.get_autocast_dtype(device) if mixed else weight.dtype
-    softmax = functools.partial(_compiled() if compiled else _softmax, form=logits, group=group)
+    softmax = functools.partial(
+        _compiled() if compiled else _softmax, transform=logits, group=group
+    )
     if not torch.is_grad_enabled():
         hidden, weight, bias = (None if t is None else t.detach() for t in (hidden, weight, bias))  # type: ignore[assignment]
     with torch.autocast(device, enabled=False):
@@ -71,7 +73,7 @@ def chunked_cross_entropy(
 class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any,
+        ctx: Any,
         hidden: Tensor,
         weight: Tensor,
         bias: Any,
@@ -80,35 +82,33 @@ class _Chunked(torch.autograd.Function):
         softmax: Any,
         dtype: torch.dtype,
     ) -> Tensor:
-        exact = torch.promote_types(dtype, torch.float32)
-        of_hidden, of_weight, of_bias = gradients = [
-            torch.zeros_like(tensor, dtype=kind) if needed else None
-            for tensor, kind, needed in zip(
-                (hidden, weight, bias), (None, exact, exact), context.needs_input_grad, strict=False
-            )
-        ]
+        sum_dtype = torch.promote_types(dtype, torch.float32)
+        needs_hidden, needs_weight, needs_bias, *_ = ctx.needs_input_grad
+        grad_hidden = torch.zeros_like(hidden) if needs_hidden else None
+        grad_weight = torch.zeros_like(weight, dtype=sum_dtype) if needs_weight else None
+        grad_bias = torch.zeros_like(bias, dtype=sum_dtype) if needs_bias else None
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-        total, size = hidden.new_zeros((), dtype=exact), chunk_tokens(*weight.shape)
+        total, size = hidden.new_zeros((), dtype=sum_dtype), chunk_tokens(*weight.shape)
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             x = hidden[rows].to(dtype)
-            loss, of_logits = softmax(F.linear(x, weight, bias), targets[rows], scale)
+            loss, grad_logits = softmax(F.linear(x, weight, bias), targets[rows], scale)
             total += loss
-            if of_hidden is not None:
-                of_hidden[rows] = of_logits @ weight
-            if of_weight is not None and dtype == exact:
-                of_weight.addmm_(of_logits.T, x)
-            elif of_weight is not None:
-                of_weight += of_logits.T @ x
-            if of_bias is not None:
-                of_bias += of_logits.sum(0, dtype=exact)
-            del of_logits
-        context.gradients, context.scale = gradients, scale
+            if grad_hidden is not None:
+                grad_hidden[rows] = grad_logits @ weight
+            if grad_weight is not None and dtype == sum_dtype:
+                grad_weight.addmm_(grad_logits.T, x)
+            elif grad_weight is not None:
+                grad_weight += grad_logits.T @ x
+            if grad_bias is not None:
+                grad_bias += grad_logits.sum(0, dtype=sum_dtype)
+            del grad_logits
+        ctx.gradients, ctx.scale = (grad_hidden, grad_weight, grad_bias), scale
         return total
 
     @staticmethod
-    def backward(context: Any, of_total: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, factor = vars(context).pop("gradients"), of_total / context.scale
+    def backward(ctx: Any, grad_total: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, factor = vars(ctx).pop("gradients"), grad_total / ctx.scale
         return *(g if g is None else g.mul_(factor) for g in gradients), None, None, None, None
 
 
@@ -116,33 +116,33 @@ def _softmax(
     product: Tensor,
     targets: Tensor,
     scale: Tensor | float,
-    form: Logits,
+    transform: Logits,
     group: dist.ProcessGroup | None,
 ) -> tuple[Tensor, Tensor]:
     """A chunk's summed loss, and ``scale`` times its gradient, which overwrites ``product``."""
     x, slope = product.to(torch.promote_types(product.dtype, torch.float32)), None
-    if form.scale != 1:
-        x *= form.scale
-    if form.cap:
-        slope = 1 - x.div_(form.cap).tanh_().square()
-        x *= form.cap
+    if transform.scale != 1:
+        x *= transform.scale
+    if transform.cap:
+        slope = 1 - x.div_(transform.cap).tanh_().square()
+        x *= transform.cap
     columns = (targets - (dist.get_rank(group) * x.shape[1] if group else 0))[:, None]
-    is_here = ((columns >= 0) & (columns < x.shape[1])).to(x.dtype)
-    columns, counts = columns.clamp(0, x.shape[1] - 1), (targets != IGNORED)[:, None]
+    is_local = ((columns >= 0) & (columns < x.shape[1])).to(x.dtype)
+    columns, is_labelled = columns.clamp(0, x.shape[1] - 1), (targets != IGNORED)[:, None]
 
     largest = x.amax(1, keepdim=True)
     if group:
         dist.all_reduce(largest, dist.ReduceOp.MAX, group)
     x -= largest
-    of_target = x.gather(1, columns) * is_here
-    sums = torch.stack([of_target, x.exp_().sum(1, keepdim=True)])
+    target_logit = x.gather(1, columns) * is_local
+    sums = torch.stack([target_logit, x.exp_().sum(1, keepdim=True)])
     if group:
         dist.all_reduce(sums, group=group)
-    loss = ((sums[1].log() - sums[0]) * counts).sum()
+    loss = ((sums[1].log() - sums[0]) * is_labelled).sum()
 
     # The gradient is the probabilities, less 1 at the target.
-    factor = counts.to(x.dtype) * scale * form.scale
-    x.mul_(factor / sums[1]).scatter_add_(1, columns, -is_here * factor)
+    factor = is_labelled.to(x.dtype) * scale * transform.scale
+    x.mul_(factor / sums[1]).scatter_add_(1, columns, -is_local * factor)
     if slope is not None:
         x *= slope
     return loss, product.copy_(x)

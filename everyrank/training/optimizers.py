@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim.adamw import adamw
 
 from everyrank.training.config import Config
+from everyrank.training.transfers import local_shard
 
 _BETAS = (0.9, 0.95)
 
@@ -28,14 +29,15 @@ def new_optimizer(
     """``--optimizer``. Muon leaves ``outer``, the first and last layers' weights, to AdamW."""
     groups: dict[tuple[bool, bool], list[Tensor]] = defaultdict(list)
     for p in model.parameters():
-        groups[p.dim() > 1, p.dim() > 1 and not any(p is other for other in outer)].append(p)
-    settings = [
-        {"params": params, "weight_decay": config.weight_decay * matrix, "muon": inner}
-        for (matrix, inner), params in groups.items()
+        is_matrix = p.dim() > 1
+        groups[is_matrix, is_matrix and not any(p is other for other in outer)].append(p)
+    param_groups = [
+        {"params": params, "weight_decay": config.weight_decay if decays else 0.0, "muon": muon}
+        for (decays, muon), params in groups.items()
     ]
     if config.optimizer == "muon":
-        return Muon(settings, config.lr, config.momentum)
-    return torch.optim.AdamW(settings, config.lr, _BETAS, fused=True)
+        return Muon(param_groups, config.lr, config.momentum)
+    return torch.optim.AdamW(param_groups, config.lr, _BETAS, fused=True)
 
 
 class Muon(torch.optim.Optimizer):
@@ -103,7 +105,7 @@ def _undone_if(found_inf: Tensor | None, *tensors: Tensor) -> Iterator[None]:
     if found_inf is None:
         yield
         return
-    shards = [t.to_local() if isinstance(t, DTensor) else t for t in tensors]
+    shards = [local_shard(tensor) for tensor in tensors]
     copies = [shard.clone() for shard in shards]
     yield
     for shard, copy in zip(shards, copies, strict=True):

@@ -17,7 +17,7 @@ def seed_step(seed: int, step: int, rank: int, device: torch.device) -> None:
 
 
 def shuffled(count: int, seed: int, start: int, stop: int) -> np.ndarray:
-    """Places ``start`` to ``stop`` of an endless run of epochs over ``range(count)``.
+    """The samples from position ``start`` to ``stop``, in endless epochs over ``range(count)``.
 
     Each epoch holds every sample once, in an order of its own. Memory does not grow with ``count``.
     """
@@ -28,11 +28,11 @@ def shuffled(count: int, seed: int, start: int, stop: int) -> np.ndarray:
 
 @functools.lru_cache(maxsize=2)
 def _block(count: int, seed: int, block: int) -> np.ndarray:
-    places = np.arange(block * _BLOCK, (block + 1) * _BLOCK, dtype=np.uint64)
-    epoch, index = np.divmod(places, np.uint64(count))
+    positions = np.arange(block * _BLOCK, (block + 1) * _BLOCK, dtype=np.uint64)
+    epoch, index = np.divmod(positions, np.uint64(count))
     key = _scramble(_scramble(np.full_like(epoch, seed + 1), 64) + epoch, 64)
     bits = max(2, (count - 1).bit_length())
-    # Each round permutes the numbers of that many bits. One that lands past `count` goes again.
+    # Cycle walking: permute all numbers of that many bits, and repeat on those that are too large.
     todo = np.arange(_BLOCK)
     while len(todo):
         for shift in (0, 8, 16, 24):

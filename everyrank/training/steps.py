@@ -18,7 +18,7 @@ from everyrank.runtime.run import Run
 from everyrank.training.checkpoints import Checkpoints
 from everyrank.training.config import Config
 from everyrank.training.progress import Progress
-from everyrank.training.transfers import Marker, Readback, to_device
+from everyrank.training.transfers import Marker, Readback, local_shard, to_device
 
 #: Every rank calls it with each new checkpoint's folder and that step's line of the log.
 OnCheckpoint = Callable[[Path, dict[str, float]], None]
@@ -38,16 +38,12 @@ def model_tensors(
     return tensors
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
-
-
 @dataclass(frozen=True)
 class _PendingStep:
     """A step whose numbers have not been read yet."""
 
     step: int
-    #: Its line of the log, of which the tensors are still to come.
+    #: Its line of the log. ``readback`` will have the values of the tensors in it.
     line: dict[str, Any]
     began: Marker
     readback: Readback
@@ -150,7 +146,7 @@ class StepLoop:
             if self._best_weights is None:
                 self.checkpoints.load(tensors, best)
             for name, shard in (self._best_weights or {}).items():
-                _local(tensors[name]).copy_(shard)
+                local_shard(tensors[name]).copy_(shard)
         return best
 
     def finish(
@@ -164,7 +160,7 @@ class StepLoop:
         ``score`` returns the held-out loss, the same on every rank. The step with the lowest is
         saved, and stays for :meth:`restore_best`. Its time does not count as the step's.
         """
-        self._settle()
+        self._log_pending_step()
         line = {"loss": loss, **numbers}
         if self.optimizer:
             line["lr"] = self.optimizer.param_groups[0]["lr"]
@@ -176,19 +172,21 @@ class StepLoop:
             val_loss = val_loss if math.isfinite(val_loss) else None
         is_best = val_loss is not None and self.checkpoints.would_be_best(val_loss)
         if self.saves or is_best or self._stop:
-            logged = self._settle(sync=True)
+            logged = self._log_pending_step(sync=True)
             self._save(val_loss)
             if is_best and self.config.synced_out and self.model is not None:
                 # Until the next start, no node has all of this checkpoint to load it from.
                 tensors = model_tensors(self.model, self.only_trainable).items()
-                self._best_weights = {name: _local(t).to("cpu", copy=True) for name, t in tensors}
+                self._best_weights = {
+                    name: local_shard(t).to("cpu", copy=True) for name, t in tensors
+                }
             if self.on_checkpoint:
                 folder = self.checkpoints.root / f"step-{self.step}"
                 self.on_checkpoint(folder, {"step": self.step, **logged})
             if self._stop:
                 raise self.checkpoints.stop(f"stopped by {self._stop.name}.", 128 + self._stop)
         elif self.evaluates:
-            self._settle()
+            self._log_pending_step()
 
     def _start_reading(self, line: dict[str, Any]) -> None:
         # The ranks add up their losses, and their signals too, so that all stop at the same step.
@@ -202,7 +200,7 @@ class StepLoop:
         self._pending = _PendingStep(self.step, line, self._finished, readback, all_reduce)
         self._finished = readback.marker
 
-    def _settle(self, sync: bool = False) -> dict[str, float]:
+    def _log_pending_step(self, sync: bool = False) -> dict[str, float]:
         """Read the pending step's numbers, log them and return them."""
         if self._pending is None:
             return {}
@@ -229,11 +227,11 @@ class StepLoop:
     def _save(self, val_loss: float | None) -> None:
         # Under DDP, BatchNorm's statistics differ by rank, and rank 0's are those that count.
         tensors = self._tensors(buffers=dist.get_rank() == 0)
-        broken = torch.zeros((), device=self.device)
-        for tensor in map(_local, tensors.values()):
-            broken += ~tensor.isfinite().all().to(self.device)
-        dist.all_reduce(broken)
-        if broken:  # the loss would show it only at the next step, too late for this checkpoint
+        non_finite = torch.zeros((), device=self.device)
+        for tensor in map(local_shard, tensors.values()):
+            non_finite += ~tensor.isfinite().all().to(self.device)
+        dist.all_reduce(non_finite)
+        if non_finite:  # the loss would show it only at the next step, too late for this checkpoint
             raise self.checkpoints.stop(
                 f"the weights are not finite at step {self.step}. Lower --lr."
             )

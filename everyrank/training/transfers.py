@@ -1,4 +1,4 @@
-"""Copies between the host and a GPU that leave its queue of work full, and its clock and peak."""
+"""Copies to and from a GPU that do not make the host wait, and its timing and peak memory."""
 
 import sys
 import time
@@ -6,6 +6,11 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+
+def local_shard(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -15,14 +15,11 @@ from documents import Documents
 from everyrank import BadInput, training
 from everyrank.common.wording import counted
 from everyrank.data import splits
-from everyrank.data.rows import DEFAULTS, Options
 from everyrank.data.summary import EXAMPLES, Summary, file_names
 from settings import Config
 from tokens import Tokenizer
 
 MAX_BYTES = 2**40
-#: The target that ``cross_entropy`` ignores.
-PADDING = -100
 _ALL = slice(None)
 
 
@@ -42,25 +39,23 @@ class Corpus:
 
     def _windows(self, starts: np.ndarray) -> torch.Tensor:
         tokens = _mapped(self.path, self.dtype)
-        places = starts[:, None] + np.arange(self.context + 1)  # the targets are one further on
-        windows = tokens.take(places, mode="clip").astype(np.int64)
-        windows[places >= len(tokens)] = PADDING
+        positions = starts[:, None] + np.arange(self.context + 1)  # the targets are one further on
+        windows = tokens.take(positions, mode="clip").astype(np.int64)
+        windows[positions >= len(tokens)] = training.IGNORED
         return torch.from_numpy(windows)
 
     def batch(self, step: int, size: int, seed: int, rows: slice = _ALL) -> torch.Tensor:
         """``rows`` of a step's global batch of ``size`` windows. An epoch has each window once."""
-        order = training.shuffled(
-            (self.cut - 1) // self.context, seed, (step - 1) * size, step * size
-        )
+        num_windows = (self.cut - 1) // self.context
+        order = training.shuffled(num_windows, seed, (step - 1) * size, step * size)
         return self._windows(order[rows] * self.context)
 
     def held_out(
-        self, size: int, most: float = math.inf, rows: slice = _ALL
+        self, size: int, max_tokens: float = math.inf, rows: slice = _ALL
     ) -> Iterator[torch.Tensor]:
         """Batches of ``size`` windows, the last padded. Each held-out token is a target once."""
-        for start in range(
-            self.cut - 1, int(min(self.size, self.cut + most)) - 1, size * self.context
-        ):
+        stop = int(min(self.size, self.cut + max_tokens)) - 1
+        for start in range(self.cut - 1, stop, size * self.context):
             yield self._windows(start + np.arange(size)[rows] * self.context)
 
 
@@ -69,15 +64,9 @@ def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:
     return np.asarray(np.memmap(path, dtype, mode="r"))
 
 
-def prepare(
-    config: Config,
-    tokenizer: Tokenizer,
-    path: Path | None,
-    options: Options = DEFAULTS,
-    read_as: str | None = None,
-) -> Corpus:
+def prepare(config: Config, tokenizer: Tokenizer, path: Path | None) -> Corpus:
     """Tokenise ``path``, or Python's own source, unless ``--cache`` has it already."""
-    documents = Documents(options, read_as)
+    documents = Documents(config.reading, config.read_as)
     found = documents.find(path)
     paths = [*found.train, *found.held_out]
     size = sum(file.stat().st_size for file in paths)
@@ -87,7 +76,7 @@ def prepare(
     dtype = np.min_scalar_type(tokenizer.size - 1)
     notes: dict[str, Any] = {}
     chunks = (ids.astype(dtype).tobytes() for ids in _tokens(documents, found, tokenizer, notes))
-    reading = (options.columns, options.max_skipped, read_as, len(found.train))
+    reading = (config.columns, config.max_skipped, config.read_as, len(found.train))
     key = (tokenizer.definition, tokenizer.separator, reading)
     assert config.cache
     cached = training.cached(config.cache, paths, key, size, chunks, lambda: notes)
@@ -103,7 +92,7 @@ def prepare(
     if available < (needed := 2 * config.context + 10):
         raise BadInput(f"--data has {available:,} tokens, and this --context needs {needed:,}.")
 
-    summary, roots = Summary(), (path, options.val_data)
+    summary, roots = Summary(), (path, config.val_data)
     files = f"{counted(cached.notes['documents'], 'document')} of {file_names(found.train, roots)}"
     summary.add("training", f"{cut:,} tokens, from {files}")
     held_out = file_names(found.held_out, roots) or "the last 10% of that text"
@@ -121,27 +110,32 @@ def _tokens(
 ) -> Iterator[np.ndarray]:
     """The training tokens, then the held-out ones. ``notes`` gets what there is to say of them."""
     summary, separator, count = Summary(), np.array(tokenizer.separator), 0
-    for opens, ids in _encoded(documents.pieces(found.train), tokenizer):
-        if opens and count:
+    for starts_document, ids in _encoded(documents.pieces(found.train), tokenizer):
+        if starts_document and count:
             count += len(separator)
             yield separator
-        if opens and len(summary.examples) < EXAMPLES:
-            shown = [*ids[:500].tolist(), *tokenizer.separator * (len(ids) <= 500)]
-            summary.examples.append(tokenizer.decode(shown, special=True) + " …" * (len(ids) > 500))
+        if starts_document and len(summary.examples) < EXAMPLES:
+            summary.examples.append(_example(ids, tokenizer))
         count += len(ids)
         yield ids
     notes.update(training_tokens=count, documents=documents.count)
-    for opens, ids in _encoded(documents.pieces(found.held_out), tokenizer):
-        yield from [separator, ids] if opens else [ids]
+    for starts_document, ids in _encoded(documents.pieces(found.held_out), tokenizer):
+        yield from [separator, ids] if starts_document else [ids]
     summary.add("columns", *documents.reader.columns())
     summary.add("unused", *documents.reader.unused_columns())
     summary.add("skipped", *documents.reader.skipped())
     notes.update(summary=asdict(summary))
 
 
+def _example(ids: np.ndarray, tokenizer: Tokenizer) -> str:
+    if len(ids) > 500:
+        return tokenizer.decode(ids[:500].tolist(), special=True) + " …"
+    return tokenizer.decode([*ids.tolist(), *tokenizer.separator], special=True)
+
+
 def _encoded(
     pieces: Iterator[tuple[bool, str]], tokenizer: Tokenizer
 ) -> Iterator[tuple[bool, np.ndarray]]:
     while batch := list(islice(pieces, 32)):
-        opens, texts = zip(*batch, strict=True)
-        yield from zip(opens, tokenizer.encode(list(texts)), strict=True)
+        starts_document, texts = zip(*batch, strict=True)
+        yield from zip(starts_document, tokenizer.encode(list(texts)), strict=True)

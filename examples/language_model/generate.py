@@ -37,11 +37,16 @@ def config_files(tokenizer: tokens.Tokenizer) -> list[str]:
 
 def save_config(out: Path, config: LlamaConfig, context: int, tokenizer: tokens.Tokenizer) -> None:
     """Write what goes with ``model.safetensors``."""
-    fields = {theirs: getattr(config, ours) for ours, theirs in _NAMES.items()}
-    fields |= {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "float32"}
-    fields |= {"max_position_embeddings": context, "tie_word_embeddings": False}
-    fields |= {"bos_token_id": None, "eos_token_id": tokenizer.end}
-    fields |= {"everyrank_has_tokenizer": bool(tokenizer.definition)}
+    fields = {theirs: getattr(config, ours) for ours, theirs in _NAMES.items()} | {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "dtype": "float32",
+        "max_position_embeddings": context,
+        "tie_word_embeddings": False,
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.end,
+        "everyrank_has_tokenizer": bool(tokenizer.definition),
+    }
     (out / "config.json").write_text(json.dumps(fields, indent=2), encoding="utf-8")
     if tokenizer.definition:
         (out / "tokenizer.json").write_text(tokenizer.definition, encoding="utf-8")
@@ -79,9 +84,8 @@ def sample(
     generator = torch.Generator(device).manual_seed(seed)
     for _ in range(length):
         logits = model(torch.tensor([ids[-context:]], device=device))[0, -1, : tokenizer.size]
-        ids.append(
-            int(torch.multinomial((logits / temperature).softmax(0), 1, generator=generator))
-        )
+        probabilities = (logits / temperature).softmax(0)
+        ids.append(int(torch.multinomial(probabilities, 1, generator=generator)))
     # A model can write control characters, which a terminal would obey.
     return "".join(c if c.isprintable() or c in "\n\t" else "\ufffd" for c in tokenizer.decode(ids))
 
@@ -94,8 +98,8 @@ if __name__ == "__main__":
     parser.add_argument("--temperature", type=number(float, 1e-3, 100), default=0.8)
     parser.add_argument("--seed", type=number(int, 0, 2**32 - 1), default=0)
     args = parser.parse_args()
-    where = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        print(sample(args.out, args.prompt, args.length, where, args.seed, args.temperature))
+        print(sample(args.out, args.prompt, args.length, device, args.seed, args.temperature))
     except (OSError, ValueError, SafetensorError, BadInput) as error:
         parser.exit(2, f"error: {error}. Is {args.out} the --out of a finished run?\n")

@@ -27,7 +27,7 @@ From your text to a model
 row, or a folder of them. In some minutes, and from a megabyte or more, the ``laptop`` preset learns
 the spelling and the look of your text, but not its sense. Tokens are bytes, unless you name a
 Hugging Face tokenizer, as in ``--tokenizer openai-community/gpt2`` (``pip install tokenizers``).
-Its own end token then parts the documents.
+Its own end token then separates the documents.
 
 ``--out`` holds none of your text: the tokens go to ``--cache``, and the closing sample to the
 terminal. It is also a model folder for ``transformers``:
@@ -118,14 +118,15 @@ def train_step(
         group["lr"] = training.learning_rate(config, step)
 
     mean_loss = torch.zeros((), device=local_batch.device)
-    micro_batches, count = local_batch.split(config.micro_batch), local_batch[:, 1:].numel()
-    scale = scaler.scale(mean_loss + 1 / count)  # the scaler does nothing, except in fp16
+    micro_batches = local_batch.split(config.micro_batch)
+    num_tokens = local_batch[:, 1:].numel()
+    scale = scaler.scale(mean_loss + 1 / num_tokens)  # the scaler does nothing, except in fp16
     for micro_batch in micro_batches:
         with contextlib.ExitStack() as context:
             # DDP averages once, after the last one. FSDP does each time, to stay sharded.
             if isinstance(model, DistributedDataParallel) and micro_batch is not micro_batches[-1]:
                 context.enter_context(model.no_sync())
-            loss = forward(config, model, micro_batch, scale) / count
+            loss = forward(config, model, micro_batch, scale) / num_tokens
             scaler.scale(loss).backward()
         mean_loss += loss.detach()
 
@@ -161,14 +162,14 @@ def local_rows(config: Config, global_batch: int) -> slice:
 
 @torch.no_grad()
 def evaluate(
-    run: Run, config: Config, model: Llama, data: corpus.Corpus, most: float = math.inf
+    run: Run, config: Config, model: Llama, data: corpus.Corpus, max_tokens: float = math.inf
 ) -> dict[str, float]:
     totals = torch.zeros(2, dtype=torch.float64, device=run.device)
     size = config.micro_batch * config.dp * config.fsdp
-    for batch in data.held_out(size, most, local_rows(config, size)):
+    for batch in data.held_out(size, max_tokens, local_rows(config, size)):
         windows = training.to_device(batch, run.device)
         totals[0] += forward(config, model, windows)
-        totals[1] += (windows[:, 1:] != corpus.PADDING).sum()
+        totals[1] += (windows[:, 1:] != training.IGNORED).sum()
     dist.all_reduce(totals)
     return {"val_loss": float(totals[0] / totals[1]), "val_tokens": int(totals[1]) // config.tp}
 
@@ -207,7 +208,8 @@ def train(
         return training.to_device(rows, run.device)
 
     if checkpoints.step and wrapped is not model:
-        # DDP regroups its buckets after one step, which changes the rounding. The load undoes it.
+        # DDP regroups its buckets after its first step, which changes the rounding. To resume
+        # exactly, take a throwaway step first. The checkpoint then overwrites its result.
         train_step(config, 1, wrapped, optimizer, scaler, local_batch(1))
     steps = training.StepLoop(run, config, checkpoints, model, optimizer, scaler, on_checkpoint)
     for step in steps:
@@ -298,9 +300,7 @@ def main(config: Config | None = None, on_checkpoint: training.OnCheckpoint | No
     """Train with ``config``, or else with the flags of the command line."""
     with training.start_run("language_model", settings, config) as (run, config):
         tokenizer = tokens.load(config.tokenizer, config.end_token, training.saved_notes(run))
-        data = run.load(
-            lambda path: corpus.prepare(config, tokenizer, path, config.reading, config.read_as)
-        )
+        data = run.load(lambda path: corpus.prepare(config, tokenizer, path))
         data.summary.show(in_full=config.dry_run)
         if config.dry_run:
             return run

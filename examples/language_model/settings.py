@@ -182,8 +182,8 @@ def validate(config: Config, world_size: int) -> Config:
         raise BadInput(
             "--hidden-size must be a multiple of twice --heads, and --heads one of --kv-heads."
         )
-    split = (config.kv_heads, config.intermediate_size, config.context, config.vocabulary)
-    if tp not in (fitting := divisors(math.gcd(*split))):
+    split_sizes = (config.kv_heads, config.intermediate_size, config.context, config.vocabulary)
+    if tp not in (fitting := divisors(math.gcd(*split_sizes))):
         raise BadInput(
             f"--tp {tp} must divide the {config.kv_heads} key-value heads, --intermediate-size, "
             f"--context and --vocabulary. These fit: {', '.join(map(str, fitting))}."

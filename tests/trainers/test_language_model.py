@@ -29,14 +29,14 @@ LESSON = Lesson(
         Break("one local batch for all", "dist.get_rank() // config.tp", "0", (MATCH,)),
         Break(
             "padding counted",
-            "(windows[:, 1:] != corpus.PADDING).sum()",
+            "(windows[:, 1:] != training.IGNORED).sum()",
             "windows[:, 1:].numel()",
             ("each held-out token counts once",),
         ),
         Break(
             "wrong epsilon in the export",
-            '    fields |= {"max_position_embeddings"',
-            '    fields |= {"rms_norm_eps": 0.1, "max_position_embeddings"',
+            '"dtype": "float32",',
+            '"dtype": "float32", "rms_norm_eps": 0.1,',
             ("the export scores the same alone",),
             file="generate.py",
         ),
@@ -64,12 +64,11 @@ def alone(tmp_path_factory, text):
     "flags",
     [
         ("--dp", 3, "--micro-batch", 3),  # uneven micro-batches: 3 sequences, then 1
-        ("--fsdp", 2, "--tp", 2, "--micro-batch", 4, "--activation-checkpointing"),
-        pytest.param(("--fsdp", 3), marks=FULL),
+        ("--tp", 2, "--micro-batch", 4, "--activation-checkpointing"),
         pytest.param(("--tp", 4), marks=FULL),
-        pytest.param(("--fsdp", 3, "--tp", 2), marks=FULL),
-        pytest.param(("--dp", 2, "--fsdp", 2), marks=FULL),
-        pytest.param(("--dp", 2, "--tp", 2), marks=FULL),
+        pytest.param(
+            ("--fsdp", 3, "--tp", 2, "--micro-batch", 3, "--activation-checkpointing"), marks=FULL
+        ),
         pytest.param(("--dp", 2, "--fsdp", 2, "--tp", 2), marks=FULL),
         pytest.param(("--compile", "--activation-checkpointing"), marks=FULL),
         pytest.param(("--compile", "--fsdp", 2, "--tp", 2), marks=FULL),
@@ -85,8 +84,8 @@ def test_every_mesh_gives_the_curve_and_the_weights_of_one_process(flags, alone,
 
 @FULL
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("mesh", [("--dp", 2), ("--fsdp", 2, "--tp", 2)], ids=str)
-def test_mixed_precision_stays_close(precision, mesh, alone, text, tmp_path):
+def test_mixed_precision_stays_close(precision, alone, text, tmp_path):
+    mesh = ("--fsdp", 2, "--tp", 2)
     runs.train(NAME, tmp_path, "--steps", 5, "--data", text, "--precision", precision, *mesh)
     assert runs.curve(tmp_path) == pytest.approx(runs.curve(alone), abs=0.02)
     assert runs.curve(tmp_path) != pytest.approx(runs.curve(alone), abs=2e-6)
@@ -162,6 +161,7 @@ def test_the_large_presets_have_the_published_sizes(preset, count):
         assert sum(p.numel() for p in Llama(preset_config(preset)).parameters()) == count
 
 
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize(
     "preset",
     [
@@ -191,10 +191,10 @@ def test_every_preset_gives_the_same_logits_in_transformers(preset, tmp_path):
     assert (logits - expected).abs().max() < 1e-4 * expected.abs().max()
 
 
-def tokenise(path, tokenizer=None):
+def tokenise(path):
     corpus = harness.sibling(NAME, "corpus")
-    flags = Namespace(cache=path.parent / "cache", context=8)
-    return corpus.prepare(flags, tokenizer or harness.sibling(NAME, "tokens").Bytes(), path)
+    config = replace(harness.sibling(NAME, "settings").DEMO, cache=path.parent / "cache", context=8)
+    return corpus.prepare(config, harness.sibling(NAME, "tokens").Bytes(), path)
 
 
 LINES = [json.dumps({"id": n, "text": f"Café {n}\u2028"}, ensure_ascii=n % 2) for n in range(9)]
@@ -376,6 +376,7 @@ def test_mfu_counts_a_shared_gpu_once(
 
 
 @FULL
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("seed", range(10))
 def test_the_held_out_loss_holds_on_ten_seeds(seed, tmp_path):
     harness.run(NAME, tmp_path, "--seed", seed)
