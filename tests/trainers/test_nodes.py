@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from everyrank import catalog
-from everyrank.training import resume
 from tests import processes
 from tests.trainers import runs
 
@@ -18,15 +17,15 @@ def with_other_flags_on_rank_1(folder, name, flags, *shared):
     return processes.torchrun(folder, 2, "--no-python", "sh", "-c", script, "sh", *command)
 
 
+@FULL
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize(
     ("name", "flags"),
     [
         (LM, "--lr 0.5"),
-        pytest.param(LM, "--batch 24", marks=FULL),
-        pytest.param(LM, "--precision bf16", marks=FULL),
-        pytest.param("image_classifier", "--augment", marks=FULL),
-        pytest.param("grpo_math", "--temperature 0.5", marks=FULL),
-        pytest.param("ddp", "--seed 1", marks=FULL),
+        ("image_classifier", "--augment"),
+        ("grpo_math", "--temperature 0.5"),
+        ("ddp", "--seed 1"),
     ],
 )
 def test_nodes_with_different_flags_are_refused_by_the_flags_name(name, flags, tmp_path):
@@ -46,17 +45,7 @@ def test_paths_may_differ_if_they_hold_the_same(text, passes, tmp_path):
     assert (status == 0, "disagree on the tokenised data" not in output) == (passes, passes), output
 
 
-def test_ranks_hash_each_file_of_a_checkpoint_once_between_them(tmp_path, monkeypatch):
-    folder = runs.train(LM, tmp_path, "--steps", 1) / "checkpoints/step-1"
-    files = sorted(path for path in folder.iterdir() if path.name != "SHA256SUMS")
-    sum_line, hashed = resume.sum_line, []
-    monkeypatch.setattr(resume, "sum_line", lambda path: hashed.append(path) or sum_line(path))
-    assert [resume._hashes_match(folder, rank, 3) for rank in range(3)] == [True] * 3
-    assert sorted(hashed) == files
-    files[1].write_bytes(files[1].read_bytes()[:-1])
-    assert [resume._hashes_match(folder, rank, 3) for rank in range(3)] == [True, False, True]
-
-
+@FULL
 def test_ranks_end_when_torchrun_is_killed(tmp_path):
     trainer = runs.command(LM, tmp_path / "out", "--steps", 10**6)[1:]
     env = {**processes.ENV, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}

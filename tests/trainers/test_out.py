@@ -1,7 +1,9 @@
 """``--out`` of the language model, the classifier and GRPO: safe to publish, and safe to reuse."""
 
+import io
 import json
 import shutil
+from contextlib import redirect_stdout
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +16,7 @@ from tests.data.saving import picture, save
 from tests.grpo.runs import QUICK
 from tests.trainers import runs
 
+pytestmark = pytest.mark.xdist_group("out")
 MARK = "zebraquagga"
 NOISY_REWARD = """
 import subprocess
@@ -70,8 +73,10 @@ def finished(tmp_path_factory):
         if name not in made:
             folder = tmp_path_factory.mktemp(name)
             flags = (*FLAGS_FOR[name](folder), "--nproc", 1)
-            harness.run(name, folder / "out", *flags)
-            made[name] = SimpleNamespace(folder=folder, out=folder / "out", flags=flags)
+            with redirect_stdout(io.StringIO()) as output:
+                harness.run(name, out := folder / "out", *flags)
+            printed = output.getvalue()
+            made[name] = SimpleNamespace(folder=folder, out=out, flags=flags, printed=printed)
         return made[name]
 
     return run
@@ -86,9 +91,8 @@ def marked(out):
 
 
 @pytest.mark.parametrize("name", FLAGS_FOR)
-def test_it_holds_no_data_and_only_recorded_files_of_one_mode(name, finished, capsys):
-    out = finished(name).out
-    printed = capsys.readouterr().out
+def test_it_holds_no_data_and_only_recorded_files_of_one_mode(name, finished):
+    out, printed = finished(name).out, finished(name).printed
     assert marked(out) == []
     own = {*json.loads((out / RECORD).read_bytes())["files"], ".lock", RECORD, "checkpoints"}
     names = (path.relative_to(out) for path in out.rglob("*") if path != out / "logs")
@@ -164,7 +168,12 @@ def test_a_file_that_the_reward_imports_is_part_of_it(finished, tmp_path):
     ("name", "flags", "effect"),
     [
         ("language_model", ("--prompt", "Hello", "--sample", 3), "a sample:\nHello"),
-        ("grpo_math", ("--pass-k", 2, "--nproc", 2, "--placement", "split"), "pass@2"),
+        pytest.param(
+            "grpo_math",
+            ("--pass-k", 2, "--nproc", 2, "--placement", "split"),
+            "pass@2",
+            marks=pytest.mark.full,
+        ),
     ],
     ids=lambda value: value if value in FLAGS_FOR else "",
 )

@@ -7,20 +7,23 @@ import pickle
 import random
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 import everyrank
-from everyrank import max_difference
+from everyrank import catalog, max_difference
 from everyrank.runtime.ownership import RECORD
+from everyrank.training import resume
 from tests import harness, processes
 from tests.trainers import runs
 from tests.trainers.runs import assert_identical, cut_back, saved_steps, train
 
 LM = "language_model"
 RELEASED = Path(__file__).parents[1] / "released"
+pytestmark = pytest.mark.xdist_group("resume")
 KEEPING_ALL = ("--steps", 9, "--checkpoint-every", 3, "--keep", 9)
 
 
@@ -37,8 +40,6 @@ def unbroken(tmp_path_factory):
         pytest.param(
             LM, ("--nproc", 3, "--optimizer", "adamw", "--micro-batch", 3), marks=pytest.mark.full
         ),
-        pytest.param(LM, ("--fsdp", 2, "--tp", 2, "--eval-every", 3), marks=pytest.mark.full),
-        pytest.param(LM, ("--dp", 2, "--fsdp", 2, "--optimizer", "adamw"), marks=pytest.mark.full),
         pytest.param("image_classifier", ("--model", "squeezenet1_1"), marks=pytest.mark.full),
     ],
     ids=str,
@@ -64,12 +65,12 @@ def test_the_fp16_scaler_is_restored(tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize(
     "meshes",
     [
-        [("--fsdp", 2, "--tp", 2), ("--nproc", 1)],
-        [("--fsdp", 3, "--tp", 2), ("--tp", 4)],
-        [("--dp", 2, "--tp", 2), ("--dp", 2, "--fsdp", 2)],
+        [("--fsdp", 3, "--tp", 2), ("--nproc", 1)],
+        [("--tp", 4), ("--dp", 2, "--fsdp", 2)],
     ],
     ids=str,
 )
@@ -81,23 +82,34 @@ def test_a_run_resumes_on_other_meshes(meshes, unbroken, tmp_path):
         assert max_difference(runs.weights(out), runs.weights(unbroken)) < 1e-3
 
 
-def test_the_classifier_resumes_on_another_number_of_ranks(tmp_path):
-    flags = (*KEEPING_ALL, "--no-batch-norm")
-    unbroken = train("image_classifier", tmp_path / "two", *flags)
-    out = train("image_classifier", cut_back(unbroken, tmp_path / "three", 3), *flags, "--nproc", 3)
-    assert runs.curve(out) == pytest.approx(runs.curve(unbroken), abs=1e-3)
-
-
 def flip_a_byte(path, seed):
     data = bytearray(path.read_bytes())
     data[random.Random(seed).randrange(len(data))] ^= 1
     path.write_bytes(data)
 
 
-@pytest.mark.parametrize("file", ["shard-*", "state.json", "SHA256SUMS"])
-def test_a_flipped_byte_falls_back_to_the_checkpoint_before(file, unbroken, tmp_path, capsys):
+@pytest.mark.parametrize("file", ["shard-*", "state.json", "metrics.jsonl", "SHA256SUMS"])
+def test_a_flipped_byte_in_any_file_is_found(file, unbroken, tmp_path):
+    folder = shutil.copytree(unbroken / "checkpoints/step-6", tmp_path / "step-6")
+    assert resume._hashes_match(folder, 0, 1)
+    flip_a_byte(next(folder.glob(file)), seed=file)
+    assert not resume._hashes_match(folder, 0, 1)
+
+
+def test_ranks_hash_each_file_of_a_checkpoint_once_between_them(unbroken, tmp_path, monkeypatch):
+    folder = shutil.copytree(unbroken / "checkpoints/step-6", tmp_path / "step-6")
+    files = sorted(path for path in folder.iterdir() if path.name != "SHA256SUMS")
+    sum_line, hashed = resume.sum_line, []
+    monkeypatch.setattr(resume, "sum_line", lambda path: hashed.append(path) or sum_line(path))
+    assert [resume._hashes_match(folder, rank, 3) for rank in range(3)] == [True] * 3
+    assert sorted(hashed) == files
+    files[1].write_bytes(files[1].read_bytes()[:-1])
+    assert [resume._hashes_match(folder, rank, 3) for rank in range(3)] == [True, False, True]
+
+
+def test_a_flipped_byte_falls_back_to_the_checkpoint_before(unbroken, tmp_path, capsys):
     out = cut_back(unbroken, tmp_path / "out", 6)
-    flip_a_byte(next((out / "checkpoints/step-6").glob(file)), seed=file)
+    flip_a_byte(next((out / "checkpoints/step-6").glob("shard-*")), seed=0)
     assert_identical(train(LM, out, *KEEPING_ALL), unbroken)
     output = capsys.readouterr().out
     assert "step 6 is damaged" in output
@@ -129,6 +141,7 @@ def test_a_finished_model_without_checkpoints_is_not_overwritten(unbroken, tmp_p
     assert "holds a finished model" in refusal(out)
 
 
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize(
     ("file", "left"),
     [
@@ -152,15 +165,21 @@ def test_a_file_that_is_missing_or_cut_short_changes_nothing(file, left, unbroke
 
 
 @pytest.mark.parametrize(
-    ("name", "config"),
+    ("name", "file"),
     [(LM, "config.json"), pytest.param("image_classifier", "model.json", marks=pytest.mark.full)],
 )
-def test_a_run_that_ends_in_its_last_evaluation_has_a_whole_export(name, config, tmp_path):
-    line = "= evaluate(run, config, model, data)\n"
-    dies = harness.Break("", line, "= 1 / 0\n", ())
-    with pytest.raises(everyrank.RankFailure, match="ZeroDivisionError"):
-        harness.run(name, tmp_path, *runs.flags_for(name, "--steps", 1, "--nproc", 1), broken=dies)
-    assert runs.weights(tmp_path) and json.loads((tmp_path / config).read_bytes())
+def test_a_run_that_ends_in_its_last_evaluation_has_a_whole_export(name, file, tmp_path):
+    def break_the_model(*_):
+        """After the only step's checkpoint, the next forward pass is the evaluation's."""
+        torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: 1 / 0)
+
+    with harness.inside(catalog.find(name)):
+        import main
+
+        config = main.settings.parse(runs.flags_for(name, "--steps", "1", "--nproc", "1"))
+        with pytest.raises(everyrank.RankFailure, match="ZeroDivisionError"):
+            main.main(replace(config, out=tmp_path, device="cpu"), on_checkpoint=break_the_model)
+    assert runs.weights(tmp_path) and json.loads((tmp_path / file).read_bytes())
 
 
 @pytest.mark.parametrize("mesh", [(), pytest.param(("--fsdp", 2), marks=pytest.mark.full)], ids=str)

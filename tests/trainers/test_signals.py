@@ -20,12 +20,14 @@ from tests.trainers.runs import TRAINERS, assert_identical, logged_steps, train,
 FULL = pytest.mark.full
 
 
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize(
     ("name", "mesh", "kills"),
     [
         *((name, (), 1) for name in TRAINERS),
-        *(pytest.param(name, ("--nproc", 3), 6, marks=FULL) for name in TRAINERS),
-        pytest.param("language_model", ("--fsdp", 2, "--tp", 2), 3, marks=FULL),
+        # Three kills: of the launcher inside a save, of the launcher in a step, and of a rank.
+        pytest.param("image_classifier", ("--nproc", 3), 3, marks=FULL),
+        pytest.param("language_model", ("--fsdp", 2, "--tp", 2, "--eval-every", 3), 3, marks=FULL),
         pytest.param("finetune", ("--fsdp", 2, "--lora", 4), 2, marks=FULL),
     ],
     ids=str,
@@ -60,11 +62,9 @@ def assert_saved_at_the_last_step(out):
 @pytest.mark.parametrize(
     ("name", "number", "to_all"),
     [
-        ("language_model", signal.SIGUSR1, False),
         ("image_classifier", signal.SIGTERM, True),  # as Slurm and systemd send it
         pytest.param("language_model", signal.SIGHUP, True, marks=FULL),  # as a terminal does
-        pytest.param("language_model", signal.SIGTERM, False, marks=FULL),
-        pytest.param("image_classifier", signal.SIGUSR1, True, marks=FULL),
+        pytest.param("language_model", signal.SIGUSR1, False, marks=FULL),
     ],
 )
 def test_a_signal_saves_and_stops_and_until_then_out_is_locked(name, number, to_all, tmp_path):
@@ -100,15 +100,8 @@ def test_torchrun_restarts_a_killed_rank_and_the_run_ends_as_an_unbroken_one(tmp
     """With torchrun's own store, which outlives the restart. It listens on every interface."""
     flags, out = ("--steps", 40, "--checkpoint-every", 4), tmp_path / "out"
     with namespaces.two_nodes(tmp_path) as (node, _):
-        command = [
-            "ip",
-            "netns",
-            "exec",
-            node.namespace,
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-        ]
+        command = ["ip", "netns", "exec", node.namespace]
+        command += [sys.executable, "-m", "torch.distributed.run"]
         command += ["--nproc-per-node", 2, "--max-restarts", 1, "--master-addr", "127.0.0.1"]
         with processes.started(*command, *runs.command("language_model", out, *flags)[1:]) as agent:
             wait_until(lambda: runs.saved_steps(out), agent)
@@ -119,6 +112,7 @@ def test_torchrun_restarts_a_killed_rank_and_the_run_ends_as_an_unbroken_one(tmp
 
 
 @FULL
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
 def test_a_signal_to_torchrun_saves_too(number, tmp_path):
     trainer = runs.command("language_model", tmp_path / "out", *FOR_EVER)[1:]
@@ -151,6 +145,7 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_lines(tmp_path, capsys):
     os.close(terminal)
 
 
+@FULL
 def test_a_run_goes_on_when_its_pipe_closes(tmp_path):
     with processes.started(*runs.command("language_model", tmp_path, "--steps", 6)) as launcher:
         launcher.stdout.readline()

@@ -9,6 +9,7 @@ from tests import processes
 from tests.trainers import runs
 from tests.trainers.runs import assert_identical, cut_back, saved_steps, train
 
+pytestmark = pytest.mark.xdist_group("synced")
 LM = "language_model"
 SHORT = ("--steps", 9, "--checkpoint-every", 3, "--layers", 1)
 

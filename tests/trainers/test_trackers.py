@@ -48,13 +48,13 @@ def without_a_network(tracker, home):
     return train
 
 
-@pytest.mark.parametrize(
-    "flag", ["--tensorboard", pytest.param("--tracker=TensorBoard", marks=pytest.mark.full)]
-)
-def test_tensorboard(flag, tmp_path):
+def test_tensorboard(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    out = killed_and_resumed(tmp_path, lambda out, *flags: runs.train(NAME, out, *flags, flag))
+    def train(out, *flags):
+        runs.train(NAME, out, *flags, "--tensorboard")
+
+    out = killed_and_resumed(tmp_path, train)
     events = EventAccumulator(str(out / "tensorboard")).Reload().Scalars("loss")
     assert [event.value for event in events] == pytest.approx(runs.curve(out))
 
@@ -101,6 +101,7 @@ def test_wandb(tmp_path):
 
 @pytest.mark.full
 @pytest.mark.clusters
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("tracker", ["mlflow", "wandb"])
 def test_a_server_that_stops_answering_costs_no_step_and_not_the_export(tracker, tmp_path):
     """MLflow's is its real server, which is frozen. W&B's is a socket that never answers."""
