@@ -33,12 +33,14 @@
     return Object.keys(features).filter((name) => features[name]);
   }
 
+  const FLAG_NAMES = { width: "hidden_size", hidden: "intermediate_size" };
+
   function pretrainingFlags(job, layout) {
     const settings = { ...pick(job.model, SIZES), ...pick(job, SETTINGS) };
     const changed = Object.keys(settings).filter((k) => settings[k] !== PRESETS[job.preset][k]);
     return {
       preset: job.preset,
-      ...pick(settings, changed),
+      ...Object.fromEntries(changed.map((key) => [FLAG_NAMES[key] ?? key, settings[key]])),
       ...(job.model.rope_base && { rope_base: job.model.rope_base }),
       ...pick(layout, ["dp", "fsdp", "tp"]),
     };

@@ -5,6 +5,9 @@ import shlex
 from everyrank.plan.shapes import SIZES, Cluster, Job, Layout, Model
 from everyrank.plan.tables import FINETUNE, PRESETS
 
+#: The sizes whose flags have other names than the planner's fields.
+_FLAG_NAMES = {"width": "hidden_size", "hidden": "intermediate_size"}
+
 
 def beyond_our_llama(model: Model) -> list[str]:
     """What this model has and the trainer's Llama does not."""
@@ -45,7 +48,8 @@ def _launcher(job: Job, cluster: Cluster) -> str:
 def _pretraining_flags(job: Job, layout: Layout) -> dict[str, object]:
     settings = {size: getattr(job.model, size) for size in SIZES}
     settings |= {key: getattr(job, key) for key in ("batch", "context", "optimizer", "precision")}
-    flags = {key: value for key, value in settings.items() if value != PRESETS[job.preset][key]}
+    changed = [key for key, value in settings.items() if value != PRESETS[job.preset][key]]
+    flags = {_FLAG_NAMES.get(key, key): settings[key] for key in changed}
     if job.model.rope_base:
         flags["rope_base"] = job.model.rope_base
     return {"preset": job.preset} | flags | {"dp": layout.dp, "fsdp": layout.fsdp, "tp": layout.tp}
