@@ -3,7 +3,7 @@
 "use strict";
 
 (() => {
-  const { gpus: GPUS } = window.EVERYRANK_GPUS;
+  const { gpus: GPUS } = window.EVERYRANK_SPECS;
   const { presets: PRESETS, models: MODELS, families: FAMILIES } = window.EVERYRANK_TABLES;
   const { assumptions: ASSUMPTIONS, limits: LIMITS, finetune: FINETUNE } = window.EVERYRANK_TABLES;
   const SIZES = ["vocabulary", "width", "layers", "heads", "kv_heads", "hidden"];
