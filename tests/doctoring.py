@@ -16,6 +16,16 @@ import time, torch
 mm = torch.mm
 torch.mm = lambda *args, **options: (time.sleep(0.05), mm(*args, **options))[1]
 """
+#: Every other product waits, so the mean is slow and the best try is not.
+SHARED_CORE = """
+import itertools, time, torch
+mm, pauses = torch.mm, itertools.cycle([0, 0.05])
+def after_a_pause(*args, **options):
+    if pause := next(pauses):
+        time.sleep(pause)
+    return mm(*args, **options)
+torch.mm = after_a_pause
+"""
 
 
 def planted(folder, code):

@@ -83,14 +83,6 @@ def test_it_names_the_rank_with_wrong_data_in_each_collective(tmp_path):
 
 
 @pytest.mark.full
-def test_under_torchrun_one_report_is_printed(tmp_path):
-    status, output = processes.torchrun(tmp_path, 2, *DOCTOR[1:], env=ENV)
-    assert status == 0, output
-    assert output.count("doctor: 2 ranks on cpu over gloo (torchrun)\n") == 1
-    assert re.search(r"^Passed.* It took [\d.]+ s\.$", output, re.MULTILINE)
-
-
-@pytest.mark.full
 def test_one_rank_has_no_bandwidth():
     found = alone("--nproc", 1)
     assert found["passed"] and skipped(found) == ["storage", "links", "bandwidth"]

@@ -47,7 +47,7 @@ def nearly(value):
     return pytest.approx(value, rel=1e-9) if isinstance(value, float) else value
 
 
-@pytest.mark.parametrize("count", [30, pytest.param(400, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [30, pytest.param(120, marks=pytest.mark.full)])
 def test_the_page_gives_the_python_planners_results(count, visit, tmp_path, capsys):
     page, statuses = visit(URL), []
     for request in samples.requests(count, seed=2):

@@ -1,7 +1,7 @@
 """A real Slurm in network namespaces, with its own config, key and sockets. This needs root.
 
-Each node has its own host name, made-up GPUs, and Debian's /etc/hosts, in which its own name is a
-loopback address. The nodes share this machine's disk, except for the folder ``local``.
+Each node has its own host name, device files for GPUs, and Debian's /etc/hosts, in which its own
+name is a loopback address. The nodes share this machine's disk.
 """
 
 import os
@@ -21,7 +21,7 @@ from tests.outside import tool
 
 NODES, GPUS = ("node1", "node2", "node3", "node4"), 2
 _AS_HOST = """
-hostname "$1" && mount --bind "$2" /etc/hosts && mount --bind "$3" "$4" && shift 4 && exec "$@"
+hostname "$1" && mount --bind "$2" /etc/hosts && shift 2 && exec "$@"
 """
 _CONFIG = """
 ClusterName=tests
@@ -56,18 +56,13 @@ class Slurm:
     cleanup: ExitStack
 
     @property
-    def local(self):
-        """The same path on every node, and another disk on each."""
-        return self.folder / "local"
-
-    @property
     def env(self):
         env = {name: value for name, value in processes.ENV.items() if "SLURM" not in name}
         return {**env, "SLURM_CONF": str(self.folder / "slurm.conf"), "OMP_NUM_THREADS": "1"}
 
     def on(self, name, program, *arguments):
         host = self.hosts[name]
-        identity = (name, self.folder / f"hosts-{name}", host.disk, self.local)
+        identity = (name, self.folder / f"hosts-{name}")
         inside = ("unshare", "--uts", "--mount", "sh", "-c", _AS_HOST, "-", *identity)
         return host.command(*inside, tool(program), *arguments)
 
@@ -179,7 +174,7 @@ def cluster(folder, nodes=NODES, **settings):
     key = folder / "munge.key"
     key.touch(0o600)
     key.write_bytes(secrets.token_bytes(128))
-    for name in ("state", "local", "disks", *(f"spool-{node}" for node in nodes)):
+    for name in ("state", "disks", *(f"spool-{node}" for node in nodes)):
         (folder / name).mkdir()
 
     with ExitStack() as cleanup:

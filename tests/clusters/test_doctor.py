@@ -62,10 +62,9 @@ def drop_packets(source, target):
     namespaces.ip(f"-n {source.namespace} neighbour replace {neighbour}")
 
 
-@pytest.mark.parametrize("load", [1, *[pytest.param(3, marks=pytest.mark.full)] * 2])
-def test_a_healthy_cluster_has_no_failure_even_when_it_is_busy(nodes, tmp_path, load):
+def test_a_healthy_cluster_has_no_failure_even_when_it_is_busy(nodes, tmp_path):
     with ExitStack() as cleanup:
-        for _ in range(load * len(os.sched_getaffinity(0))):
+        for _ in os.sched_getaffinity(0):
             cleanup.enter_context(processes.started(*BUSY))
         report = examine(nodes, [rank(0), rank(1), rank(2)], "--shared", tmp_path)
     assert faults(report) == [] and skipped(report) == []
@@ -110,12 +109,14 @@ def test_a_node_with_its_own_disk_another_torch_and_a_slow_processor(nodes, tmp_
     assert "is not shared" in said(report, "storage") and not any(shared.iterdir())
 
 
-def test_a_wrong_layout_and_a_slow_link_get_warnings(nodes):
+def test_a_wrong_layout_a_slow_link_and_a_shared_core_get_warnings(nodes, tmp_path):
     limit = "qdisc add dev eth0 root tbf rate 50mbit burst 32kb latency 100ms"
     subprocess.run(nodes[1].command(tool("tc"), *limit.split()), check=True)
-    ranks = [rank(0, LOCAL_RANK=0), rank(1, LOCAL_RANK=0), rank(2, node=0, LOCAL_RANK=0)]
+    busy = planted(tmp_path / "fault", doctoring.SHARED_CORE)
+    ranks = [rank(0, LOCAL_RANK=0), rank(1, LOCAL_RANK=0, **busy), rank(2, node=0, LOCAL_RANK=0)]
     report = examine(nodes, ranks)
     assert report["passed"] and ("bandwidth", []) in faults(report, "warning")
+    assert 1 in dict(faults(report, "warning"))["speed"]
     for text in ("unequal numbers", "not consecutive: ranks 0, 2", "LOCAL_RANK does not count"):
         assert text in said(report, "layout")
     assert "from rank 1 (node1) to rank 0 (node0)" in said(report, "bandwidth")
@@ -140,15 +141,6 @@ def test_under_srun_it_needs_no_address_or_port(tmp_path):
         (report,) = reports(cluster.call(*srun, *DOCTOR, "--json", "--shared", tmp_path))
     assert report["passed"] and report["launcher"] == "srun" and skipped(report) == []
     assert [facts["host"] for facts in report["ranks"]] == ["node1", "node2"]
-
-
-@pytest.mark.full
-def test_under_srun_on_one_node_it_keeps_to_loopback(tmp_path):
-    with slurm.cluster(tmp_path, GresTypes="gpu") as cluster:
-        srun = ("srun", "--nodes=1", "--ntasks=2", "env", "-u", "GLOO_SOCKET_IFNAME")
-        (report,) = reports(cluster.call(*srun, *DOCTOR, "--json"))
-    assert report["passed"] and "2 ranks met at 127.0.0.1:" in said(report, "rendezvous")
-    assert "gloo uses lo (127.0.0.1)" in said(report, "interface")
 
 
 @pytest.mark.full
@@ -192,12 +184,6 @@ def test_a_script_can_call_it_before_and_inside_its_process_group(nodes, tmp_pat
 
 
 @pytest.mark.full
-def test_alone_it_ignores_the_interface_of_the_cluster(nodes):
-    report = examine(nodes, [rank(0, RANK=None)])
-    assert report["launcher"] == "alone" and "gloo uses lo (127.0.0.1)" in said(report, "interface")
-
-
-@pytest.mark.full
 def test_two_nodes_that_both_claim_rank_0(nodes):
     statuses, outputs = run(nodes, [rank(0), rank(0, node=1)], *SHORT)
     assert statuses == [1, 1]
@@ -221,18 +207,6 @@ def test_a_link_that_loses_full_packets(nodes):
     report = examine(nodes, [rank(0), rank(1), rank(2)], *SHORT)
     assert faults(report) == [("links", [1, 2])] and "check the MTU" in said(report, "links")
     assert ("interface", [0]) in faults(report, "warning")
-
-
-@pytest.mark.full
-def test_a_rank_that_shares_its_core_with_a_busy_process(nodes):
-    core = min(os.sched_getaffinity(0))
-    with ExitStack() as cleanup:
-        for _ in range(8):
-            cleanup.enter_context(processes.started("taskset", "-c", core, *BUSY))
-        others = ",".join(map(str, os.sched_getaffinity(0) - {core}))
-        pinned = [f"taskset -pc {cores} $$ >/dev/null" for cores in (others, core)]
-        report = examine(nodes, [rank(0, setup=pinned[0]), rank(1, setup=pinned[1])])
-    assert report["passed"] and ("speed", [1]) in faults(report, "warning")
 
 
 def in_place_of(call, code):

@@ -122,6 +122,7 @@ def contains(whole, part):
     return whole == part
 
 
+@pytest.mark.xdist_group("slinky")
 def test_the_api_server_accepts_the_resources_and_the_chart_knows_the_keys(server, tmp_path):
     values = write_everything(tmp_path)
     manifests = harness.sibling("hyperpod_slinky", "manifests")
@@ -138,21 +139,19 @@ def test_the_api_server_accepts_the_resources_and_the_chart_knows_the_keys(serve
     records.save("hyperpod_slinky", place, summary, versions=versions, validated_only=True)
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
+@pytest.mark.xdist_group("slinky")
+def test_what_the_crds_let_through_is_caught_in_the_pod(server, tmp_path):
+    write_everything(tmp_path)
+    for old, new, message in [
         ("nvidia.com/gpu: 1", "nvidia.com/gpu: 500m", "must be an integer"),
         ("limits:", "limitz:", "limitz"),
         ("tolerations:", "toleration:", "toleration"),
         ("loadBalancerSourceRanges:", "sourceRanges:", "sourceRanges"),
-    ],
-)
-def test_what_the_crds_let_through_is_caught_in_the_pod(old, new, message, server, tmp_path):
-    write_everything(tmp_path)
-    ours = resources(yaml.safe_load((tmp_path / "values.yaml").read_text().replace(old, new)))
-    server.dry_run(ours)
-    with pytest.raises(Rejected, match=message):
-        server.dry_run(pods_and_services(ours))
+    ]:
+        ours = resources(yaml.safe_load((tmp_path / "values.yaml").read_text().replace(old, new)))
+        server.dry_run(ours)
+        with pytest.raises(Rejected, match=message):
+            server.dry_run(pods_and_services(ours))
 
 
 @pytest.mark.parametrize(
@@ -176,6 +175,7 @@ def test_the_image_has_the_charts_slurm():
 
 
 @pytest.mark.full
+@pytest.mark.xdist_group("slinky")
 def test_the_real_chart_renders_what_the_api_server_accepts(server, tmp_path, monkeypatch):
     chart = os.environ.get("EVERYRANK_SLINKY_CHART")
     assert chart, f"Set EVERYRANK_SLINKY_CHART to helm/slurm of slurm-operator v{SLINKY}."
@@ -237,7 +237,7 @@ def test_a_script_gets_to_the_weights_that_the_page_fetches(tmp_path):
     where = ("--name", "mine", "--nodes", 2, "--shared", fsx, "--python", sys.executable)
     flags = ("--script", script, *where, *scripts.NANO_FLAGS, f"--out_dir={fsx}/mine")
     sbatch = write(here := tmp_path / "slinky", *flags)
-    sbatch.write_text(sbatch.read_text().replace("device=cuda", "device=cpu"))  # made-up GPUs
+    sbatch.write_text(sbatch.read_text().replace("device=cuda", "device=cpu"))  # it has no GPUs
     steps = steps_of(here)
     page = [line.replace("/fsx", str(fsx)) for line in shell_lines("hyperpod_slinky", None)]
     with cluster(tmp_path, **written(here)[0]["controller"]["extraConfMap"]) as slurm:
@@ -269,11 +269,3 @@ def test_a_node_of_the_same_name_takes_over_from_one_that_is_down(tmp_path):
         job.wait_until(lambda: job["JobState"] == "PENDING")
         slurm.boot("node3")
         assert job.result() == ("COMPLETED", 1), job.log
-
-
-def test_without_the_values_slurm_knows_no_gpu(tmp_path):
-    with (
-        cluster(tmp_path) as slurm,
-        pytest.raises(AssertionError, match=r"Invalid generic resource \(gres\) specification"),
-    ):
-        slurm.submit(write(tmp_path / "job"))

@@ -32,6 +32,7 @@ from tests.trainers import runs
 pytestmark = pytest.mark.clusters
 #: To a YAML parser, unless they are in quotes.
 NOT_TEXT = ["1", "1e-3", "0o17", "N", "off", "null"]
+shares_a_cluster = pytest.mark.xdist_group("ray")
 STEPS, EVERY = 240, 40
 FLAGS = shlex.split(
     f"--steps {STEPS} --checkpoint-every {EVERY} --eval-every 0 --width 8 --augment"
@@ -175,13 +176,16 @@ def recovered(cluster, tmp_path_factory):
 
 
 @pytest.mark.full
+@shares_a_cluster
 def test_the_entrypoint_loses_a_node_and_still_matches_a_local_run(cluster, recovered, local):
     log = recovered.log
     assert all(f"(ip={node.address}," in log for node in cluster.workers)
     assert log.index("doctor: 2 ranks on cpu") < log.index("image_classifier: 2 ranks on cpu")
     resumed = int(log.split("Resuming from the checkpoint of step ")[1].split()[0])
     assert 2 * EVERY <= resumed <= recovered.done < STEPS
-    record, _ = assert_same_as_local(recovered.out, local)
+    record, reports = assert_same_as_local(recovered.out, local)
+    # One for each checkpoint and one for the model. The node may take one with it.
+    assert STEPS // EVERY <= reports <= STEPS // EVERY + 1
     summary = (
         f"The manifest's entrypoint trained on two worker nodes. Rank 0's was killed after step "
         f"{recovered.done} of {STEPS}, and replaced. Ray Train restarted the ranks, which resumed "
@@ -192,6 +196,7 @@ def test_the_entrypoint_loses_a_node_and_still_matches_a_local_run(cluster, reco
 
 
 @pytest.mark.full
+@shares_a_cluster
 def test_a_plain_script_loses_a_node_and_still_matches_a_local_run(cluster, tmp_path):
     script, epochs = script_with_siblings(tmp_path / "my code"), 8
     checkpoint = tmp_path / "everyrank/checkpoint.pt"
@@ -259,6 +264,7 @@ def test_a_project_like_nanogpt_gets_to_the_weights_that_the_page_fetches(tmp_pa
 
 
 @pytest.mark.full
+@shares_a_cluster
 def test_a_fine_tune_whose_export_is_sharded_ends_with_all_its_files(cluster, tmp_path):
     flags = ("--trainer", "finetune", "--", "--steps", 2, "--shard-size", 1e-4, "--no-prove")
     status, log = cluster.run(without_restarts(deploy(cluster, tmp_path, *flags)))
@@ -272,6 +278,7 @@ def test_a_fine_tune_whose_export_is_sharded_ends_with_all_its_files(cluster, tm
 
 
 @pytest.mark.full
+@shares_a_cluster
 def test_an_edited_language_model_loses_a_node_and_still_matches_a_local_run(
     cluster, tmp_path, monkeypatch
 ):
@@ -293,13 +300,7 @@ def test_an_edited_language_model_loses_a_node_and_still_matches_a_local_run(
 
 
 @pytest.mark.full
-def test_an_unbroken_job_matches_a_local_run_and_reports_each_checkpoint(cluster, local, tmp_path):
-    assert cluster.run(entrypoint(tmp_path))[0] == 0
-    _, reports = assert_same_as_local(tmp_path / "everyrank", local)
-    assert reports == STEPS // EVERY + 1
-
-
-@pytest.mark.full
+@shares_a_cluster
 def test_a_job_that_is_submitted_again_resumes(cluster, recovered, tmp_path):
     out = shutil.copytree(recovered.out, tmp_path / "everyrank")
     status, log = cluster.run(f"{entrypoint(tmp_path)} --steps {STEPS + 5}")
@@ -309,6 +310,7 @@ def test_a_job_that_is_submitted_again_resumes(cluster, recovered, tmp_path):
     assert runs.logged_steps(out) == STEPS + 5
 
 
+@shares_a_cluster
 def test_asking_for_too_much_is_an_error_and_not_an_endless_wait(cluster, tmp_path):
     status, log = cluster.run(entrypoint(tmp_path, "--workers", 3, "--wait", 1))
     assert status != 0
@@ -316,6 +318,7 @@ def test_asking_for_too_much_is_an_error_and_not_an_endless_wait(cluster, tmp_pa
 
 
 @pytest.mark.full
+@shares_a_cluster
 def test_a_disk_that_the_workers_cannot_see_is_an_error(cluster):
     status, log = cluster.run(without_restarts(entrypoint(cluster.unshared)))
     assert status != 0
@@ -323,6 +326,7 @@ def test_a_disk_that_the_workers_cannot_see_is_an_error(cluster):
 
 
 @pytest.mark.full
+@shares_a_cluster
 def test_a_pod_that_sees_no_gpu_does_not_train_on_its_cpu(cluster, tmp_path):
     status, log = cluster.run(without_restarts(entrypoint(tmp_path, platform="gke")))
     assert status != 0
@@ -331,10 +335,12 @@ def test_a_pod_that_sees_no_gpu_does_not_train_on_its_cpu(cluster, tmp_path):
 
 
 @pytest.mark.full
+@shares_a_cluster
 def test_a_failed_check_fails_the_job_and_no_restart_hides_it(cluster, tmp_path):
+    short = (*FLAGS, "--steps", EVERY)
     same_images = "order[rank::world_size]", "order[0::world_size]"
     copy = harness.edited_copy("image_classifier", tmp_path / "copy", *same_images)
-    status, log = cluster.run(deploy(cluster, tmp_path, "--trainer", copy, "--", *FLAGS))
+    status, log = cluster.run(deploy(cluster, tmp_path, "--trainer", copy, "--", *short))
     assert status != 0
     assert "Resuming" not in log
     failed = harness.failed_checks(harness.record(tmp_path / "everyrank"))

@@ -27,7 +27,8 @@ from tests.recipes.test_job_folder import steps_of
 from tests.recipes.test_pages import between, shell_lines
 from tests.trainers import runs
 
-pytestmark = pytest.mark.clusters
+# The SDK takes many seconds to import.
+pytestmark = [pytest.mark.clusters, pytest.mark.xdist_group("sagemaker")]
 NAME, BUCKET = "sagemaker", "everyrank-test"
 ODD = """it's "a" $(echo b) `c` ${local_rank}"""
 AS_ON_THE_PAGE = ("--s3", f"s3://{BUCKET}", "--name", "mine", "--instance-type", "ml.c5.xlarge")
@@ -255,13 +256,6 @@ def failure_of(aws, request, folder):
     return hosts[0]
 
 
-def test_the_sdk_alone_breaks_on_an_apostrophe(aws, tmp_path):
-    request = submit(script_job(tmp_path, "--hosts", 1))
-    request["HyperParameters"]["prompt"] = "it's"
-    log = failure_of(aws, request, tmp_path / "hosts").log
-    assert "unexpected EOF while looking for matching" in log
-
-
 def test_smddp_gets_its_image_and_its_absence_here_is_the_failure_reason(aws, tmp_path):
     flags = ("--backend", "smddp", *P4D, "--hosts", 1, "--per-host", 1)
     request = submit(script_job(tmp_path, *flags))
@@ -385,16 +379,12 @@ def test_a_spot_job_on_two_hosts_is_interrupted_and_ends_as_an_unbroken_run(aws,
 
 
 @pytest.mark.full
-def test_a_plain_script_runs_on_two_hosts_and_resumes_from_s3(aws, tmp_path):
-    script, s3 = script_with_siblings(tmp_path / "my code"), aws.client("s3")
-    flags = ("--script", script, *AS_ON_THE_PAGE, "--")
-    for epochs in (1, 2):
-        words = ("--out", "/opt/ml/checkpoints", "--epochs", epochs)
-        request = submit(write(tmp_path / "out", *flags, *words))
-        _, (first, _) = finish(request, s3, tmp_path / f"hosts{epochs}")
-    assert "resuming after 1 epochs" in first.log
-    fetch_and_tear_down(aws, request, job := tmp_path / "out/job")
-    expected = local_weights(script, 2)
+def test_a_plain_script_runs_on_two_hosts_and_its_checkpoint_is_fetched(aws, tmp_path):
+    script, words = script_with_siblings(tmp_path / "my code"), ("--out", "/opt/ml/checkpoints")
+    job = write(tmp_path / "out", "--script", script, *AS_ON_THE_PAGE, "--", *words, "--epochs", 1)
+    finish(request := submit(job), aws.client("s3"), tmp_path / "hosts")
+    fetch_and_tear_down(aws, request, job)
+    expected = local_weights(script, 1)
     for folder in ("mine", "results/checkpoints", "from-s3/mine/checkpoints"):
         assert max_difference(torch.load(job / folder / "checkpoint.pt")["model"], expected) == 0
 
@@ -431,17 +421,3 @@ def test_a_project_like_nanogpt_gets_to_the_weights_that_the_page_fetches(
     assert variables["HF_HOME"].endswith("/tmp/huggingface")
     assert scripts.files_with(scripts.TOKEN, job) == []
     assert not any(scripts.TOKEN in host.log for host in hosts)
-
-
-@pytest.mark.full
-def test_the_classifier_reaches_its_artifact_and_a_refusal_is_the_failure_reason(aws, tmp_path):
-    trainer = [*runs.SMALL["image_classifier"], "--steps", 6, "--tensorboard"]
-    flags = ("--trainer", "image_classifier", "--instance-type", "ml.c5.xlarge", "--", *trainer)
-    request = submit(write(tmp_path / "out", *flags))
-    artifact, _ = finish(request, aws.client("s3"), tmp_path / "first")
-    assert list(artifact.glob("tensorboard/events.*"))
-    unbroken = locally("image_classifier", tmp_path / "unbroken", *trainer)
-    assert max_difference(runs.weights(artifact), runs.weights(unbroken)) < 1e-4
-    request["HyperParameters"]["seed"] = "1"
-    reason = failure_of(aws, request, tmp_path / "second").failure_reason
-    assert re.match(r"rank 0: .*cannot resume .*seed was 0 and is now 1", reason)

@@ -29,11 +29,13 @@ PYTHON = ("--python", sys.executable)
 #: The test's GPUs are made up: they only set the number of ranks.
 ON_CPUS = ("--device", "cpu", "--seed", 3)
 TEXT = ("--data", textwrap.__file__, "--layers", 1, "--optimizer", "adamw")
+shares_a_cluster = pytest.mark.xdist_group("slurm")
 
 
-@pytest.fixture
-def slurm(tmp_path):
-    with cluster(tmp_path, **SETTINGS) as started:
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    """For the tests that harm no node."""
+    with cluster(tmp_path_factory.mktemp("shared"), **SETTINGS) as started:
         yield started
 
 
@@ -81,6 +83,10 @@ def test_an_edited_trainer_is_preempted_loses_a_node_and_ends_as_an_unbroken_loc
     runs.assert_identical(out, unbroken("language_model", tmp_path / "unbroken", *flags))
     assert runs.curve(out, "edited") == runs.curve(out, "step")
     assert not list(tmp_path.rglob("planted"))
+    work = shared / "everyrank.work"
+    assert list(work.glob(f"logs/{job.number}/start-0/train/node1/*/attempt_0/0/stderr.log"))
+    assert list(work.glob("cache/everyrank/data/*"))
+    assert not [*out.glob("cache"), *out.glob("logs")]
     run = harness.record(out)
     assert (run["status"], run["world_size"]) == ("passed", 4)
     summary = (
@@ -119,33 +125,6 @@ def test_a_plain_script_meets_its_time_limit_loses_a_node_and_ends_as_a_local_ru
     )
     versions = {"Slurm": version}
     records.save("slurm", "Slurm, a plain script", summary, versions=versions, stand_in_nodes=True)
-
-
-@pytest.mark.full
-def test_the_classifier_saves_before_the_time_limit_and_comes_back(slurm, tmp_path):
-    flags = (*runs.SMALL["image_classifier"], *ON_CPUS, "--steps", 120, "--no-prove")
-    flags += ("--checkpoint-every", 1000)
-    nodes = ("--nodes", 2, "--gpus-per-node", 2, "--interface", "eth0", *PYTHON)
-    where = ("--trainer", "image_classifier", "--shared", tmp_path, "--minutes", 30)
-    job = slurm.submit(write(tmp_path / "job", *nodes, *where, "--", *flags))
-    out = tmp_path / "everyrank"
-    wait_for_step(job, out, 2)
-    with slurm.paused("node2"):
-        slurm.call("scontrol", "update", f"JobId={job.number}", "TimeLimit=5")
-        job.wait_until(lambda: "The time limit is near." in job.log)
-        slurm.call("scontrol", "update", f"JobId={job.number}", "TimeLimit=30")
-    job.wait_until(lambda: job["Restarts"] == "1")
-    (saved,) = runs.saved_steps(out)
-    assert saved == runs.logged_steps(out) < 120
-    assert job.result() == ("COMPLETED", 1), job.log
-    runs.assert_identical(out, unbroken("image_classifier", tmp_path / "unbroken", *flags))
-
-    assert f"[rank 0] Resuming from the checkpoint of step {saved}\n" in job.log
-    for node, ranks in (("node1", (0, 1)), ("node2", (2, 3))):
-        logs = tmp_path / f"everyrank.work/logs/{job.number}/start-0/train/{node}"
-        assert len(list(logs.glob("*/attempt_0/*/stderr.log"))) == len(ranks)
-    assert list(tmp_path.glob("everyrank.work/cache/everyrank/data/*.bin"))
-    assert not [*out.glob("cache"), *out.glob("logs")]
 
 
 def empty_wheel(folder, name):
@@ -197,22 +176,13 @@ def test_a_project_like_nanogpt_gets_to_its_weights_by_the_commands_of_its_note(
     records.save("slurm", "Slurm, a project", summary, versions=versions, stand_in_nodes=True)
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        ("no interface", "gloo would listen on loopback"),
-        pytest.param("a disk for each node", "is not shared", marks=pytest.mark.full),
-        ("no GPU", "no GPU is visible to"),
-    ],
-)
-def test_the_preflight_ends_a_job_that_cannot_work(fault, message, slurm, tmp_path):
-    flags = ["--nodes", 2, "--gpus-per-node", 1, *PYTHON]
-    flags += ["--shared", slurm.local if fault == "a disk for each node" else tmp_path]
-    flags += [] if fault == "no interface" else ["--interface", "eth0"]
-    flags += ["--", "--steps", 1, *(() if fault == "no GPU" else ON_CPUS)]
-    job = slurm.submit(write(tmp_path / "job", *flags))
+@shares_a_cluster
+def test_the_preflight_ends_a_job_that_cannot_work(slurm, tmp_path):
+    flags = ("--nodes", 2, "--gpus-per-node", 1, "--shared", tmp_path, *PYTHON)  # no --interface
+    job = slurm.submit(write(tmp_path / "job", *flags, "--", "--steps", 1, *ON_CPUS))
     assert job.result() == ("FAILED", 0), job.log
-    assert message in re.sub(r"\s+(\[rank 0\]\s+)?", " ", job.log), job.log
+    said = re.sub(r"\s+(\[rank 0\]\s+)?", " ", job.log)
+    assert "gloo would listen on loopback" in said, job.log
     assert "language_model:" not in job.log
 
 
@@ -239,18 +209,19 @@ def stand_in(shared, plan):
     return "--shared", shared, "--python", python
 
 
-def submit_stand_in(slurm, shared, plan, *flags, options=()):
-    where = ("--gpus-per-node", 2, *stand_in(shared, plan))
-    script = write(slurm.folder / AWKWARD.replace("%", ""), *where, *flags)
-    return slurm.submit(script, *options), shared / "everyrank"
+def submit_stand_in(slurm, folder, plan, *flags, options=(), shared="shared"):
+    where = ("--gpus-per-node", 2, *stand_in(folder / shared, plan))
+    script = write(folder / AWKWARD.replace("%", ""), *where, *flags)
+    return slurm.submit(script, *options), folder / shared / "everyrank"
 
 
 def wait_until_training(job, out):
     job.wait_until(lambda: len(list(out.glob("*.training"))) == 4)
 
 
+@shares_a_cluster
 def test_each_node_gets_its_gpus_one_torchrun_and_awkward_text_as_text(slurm, tmp_path):
-    job, out = submit_stand_in(slurm, tmp_path / AWKWARD, "", "--", "--prompt", AWKWARD)
+    job, out = submit_stand_in(slurm, tmp_path, "", "--", "--prompt", AWKWARD, shared=AWKWARD)
     assert job.result() == ("COMPLETED", 0), job.log
     for node in NODES:
         gpus, logs, *words = (out / f"{node}.words").read_text().split("\0")[:-1]
@@ -262,6 +233,7 @@ def test_each_node_gets_its_gpus_one_torchrun_and_awkward_text_as_text(slurm, tm
     assert not list(tmp_path.rglob("planted"))
 
 
+@shares_a_cluster
 def test_a_task_for_each_gpu_is_refused(slurm, tmp_path):
     job, out = submit_stand_in(slurm, tmp_path, "", options=["--ntasks-per-node=2"])
     assert job.result() == ("FAILED", 0)
@@ -269,6 +241,7 @@ def test_a_task_for_each_gpu_is_refused(slurm, tmp_path):
     assert not out.exists()
 
 
+@shares_a_cluster
 def test_a_job_without_its_secret_stops_before_any_rank_starts(slurm, tmp_path):
     job, out = submit_stand_in(slurm, tmp_path, "", "--secret", "NOBODYS_TOKEN")
     assert job.result() == ("FAILED", 0)
@@ -276,6 +249,7 @@ def test_a_job_without_its_secret_stops_before_any_rank_starts(slurm, tmp_path):
     assert not out.exists()
 
 
+@shares_a_cluster
 def test_a_warned_job_saves_and_goes_again_until_a_start_saves_nothing(slurm, tmp_path):
     job, out = submit_stand_in(slurm, tmp_path, "((start)) && exit 1; trap save TERM; train")
     wait_until_training(job, out)
@@ -284,6 +258,7 @@ def test_a_warned_job_saves_and_goes_again_until_a_start_saves_nothing(slurm, tm
     assert "this start saved no checkpoint" in job.log
 
 
+@shares_a_cluster
 def test_a_cancelled_job_stays_away_although_it_has_saved(slurm, tmp_path):
     job, out = submit_stand_in(slurm, tmp_path, "save; train")
     wait_until_training(job, out)
@@ -292,6 +267,7 @@ def test_a_cancelled_job_stays_away_although_it_has_saved(slurm, tmp_path):
 
 
 @pytest.mark.full
+@shares_a_cluster
 def test_preemption_with_no_grace_time_requeues_once(slurm, tmp_path):
     job, out = submit_stand_in(slurm, tmp_path, "((start)) || train", options=["-p", "abrupt"])
     wait_until_training(job, out)
@@ -300,15 +276,29 @@ def test_preemption_with_no_grace_time_requeues_once(slurm, tmp_path):
 
 
 @pytest.mark.full
-def test_a_job_that_is_given_a_dead_node_goes_again(slurm, tmp_path):
-    slurm.hosts["node3"].kill()
-    job, _ = submit_stand_in(slurm, tmp_path, "")
-    job.wait_until(lambda: "Queueing the job again" in job.log)
-    slurm.boot("node3")
+@shares_a_cluster
+def test_slurm_warns_of_the_time_limit_and_the_job_comes_back(slurm, tmp_path):
+    plan = "((start)) && exit; trap save TERM; train"
+    job, out = submit_stand_in(slurm, tmp_path, plan, "--minutes", 30)
+    wait_until_training(job, out)
+    slurm.call("scontrol", "update", f"JobId={job.number}", "TimeLimit=5")
+    job.wait_until(lambda: "The time limit is near." in job.log)
+    slurm.call("scontrol", "update", f"JobId={job.number}", "TimeLimit=30")
     assert job.result() == ("COMPLETED", 1), job.log
 
 
 @pytest.mark.full
+def test_a_job_that_is_given_a_dead_node_goes_again(tmp_path):
+    with cluster(tmp_path, **SETTINGS) as slurm:
+        slurm.hosts["node3"].kill()
+        job, _ = submit_stand_in(slurm, tmp_path, "")
+        job.wait_until(lambda: "Queueing the job again" in job.log)
+        slurm.boot("node3")
+        assert job.result() == ("COMPLETED", 1), job.log
+
+
+@pytest.mark.full
+@shares_a_cluster
 def test_an_srun_that_can_never_work_does_not_requeue_for_ever(slurm, tmp_path):
     inherited = ["--mem=100", "--export=ALL,SLURM_MEM_PER_CPU=1"]
     job, _ = submit_stand_in(slurm, tmp_path, "", options=inherited)
@@ -316,6 +306,7 @@ def test_an_srun_that_can_never_work_does_not_requeue_for_ever(slurm, tmp_path):
     assert "SLURM_MEM_PER_GPU, and SLURM_MEM_PER_NODE are mutually exclusive" in job.log
 
 
+@shares_a_cluster
 def test_the_errors_that_the_page_quotes(slurm, tmp_path):
     with pytest.raises(AssertionError, match="Requested node configuration is not available"):
         slurm.submit(write(tmp_path / "job", "--gpus-per-node", 4))

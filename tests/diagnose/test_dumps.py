@@ -10,6 +10,8 @@ import pytest
 from tests.diagnose import jobs
 from tests.diagnose.jobs import found, verdict
 
+pytestmark = pytest.mark.xdist_group("failed jobs")
+
 
 def test_the_rank_that_never_entered_is_named_but_not_for_a_missing_dump(failed, tmp_path):
     report = found(dumps := failed("hang") / "dumps")

@@ -15,6 +15,7 @@ from tests import processes
 from tests.diagnose import jobs
 from tests.diagnose.jobs import found, verdict
 
+pytestmark = pytest.mark.xdist_group("failed jobs")
 full = pytest.mark.full
 
 
@@ -80,6 +81,7 @@ def test_a_hang_blames_nobody_until_there_is_evidence(failed, tmp_path):
 
 
 @full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize(
     ("fault", "entry"), [("sigkill", "sigkill"), ("segfault", "sigsegv"), ("early", "missing-file")]
 )

@@ -27,6 +27,8 @@ def test_each_error_and_each_word_gets_its_own_entry_first(visit):
     assert dict(zip(expected, found, strict=True)) == expected
 
 
+@pytest.mark.xdist_group("failed jobs")
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize(
     ("fault", "entry"),
     [
@@ -47,9 +49,12 @@ def test_a_real_jobs_whole_log_leads_to_its_cause_in_both(fault, entry, failed, 
     page.locator(f"li#error-{entry}:target").wait_for()
 
 
-@pytest.mark.parametrize("every", [30, pytest.param(1, marks=pytest.mark.full)])
-def test_the_search_puts_an_errors_entry_first(every, visit):
-    page, expected, found = visit("search.html"), dict(list(PASTED.items())[::every]), {}
+@pytest.mark.rotates(1)
+@pytest.mark.parametrize(
+    ("first", "every"), [(0, 30), *(pytest.param(i, 5, marks=pytest.mark.full) for i in range(5))]
+)
+def test_the_search_puts_an_errors_entry_first(first, every, visit):
+    page, expected, found = visit("search.html"), dict(list(PASTED.items())[first::every]), {}
     for text in expected:
         page.goto(f"search.html?q={quote(text)}")
         found[text] = first_search_result(page).get_attribute("href").partition("#error-")[2]

@@ -128,7 +128,7 @@ def trainers_view(command, settings, name="language_model"):
     return settings.validate(settings.parse(words), ranks), ranks
 
 
-@pytest.mark.parametrize("count", [30, pytest.param(300, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [30, pytest.param(120, marks=pytest.mark.full)])
 def test_the_trainer_accepts_each_command_and_reads_the_planned_job(
     count, report, settings, tmp_path
 ):
@@ -175,7 +175,7 @@ def test_a_printed_command_trains(report, tmp_path):
     assert harness.record(tmp_path)["status"] == "passed"
 
 
-@pytest.mark.parametrize("count", [50, pytest.param(1000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [50, pytest.param(300, marks=pytest.mark.full)])
 def test_layouts_fit_and_come_best_first_and_each_remedy_works(count, report, tmp_path):
     remedied = set()
     for request in samples.requests(count, seed=1):

@@ -14,6 +14,8 @@ from everyrank.plan.tables import FAMILIES, FINETUNE, MODELS
 from tests import harness
 from tests.plan import samples
 
+# transformers takes many seconds to import.
+pytestmark = pytest.mark.xdist_group("plan models")
 QWEN3_VL = {
     "model_type": "qwen3_vl",
     "tie_word_embeddings": False,

@@ -91,7 +91,8 @@ def test_the_login_is_public_only_for_the_addresses_that_you_name(tmp_path):
 
 
 def test_a_true_7b_is_refused_on_four_gpus_and_accepted_where_the_page_says(tmp_path, capsys):
-    llama = "--vocabulary 32000 --width 4096 --layers 32 --heads 32 --kv-heads 32 --hidden 11008"
+    llama = "--vocabulary 32000 --hidden-size 4096 --layers 32 --heads 32 --kv-heads 32"
+    llama += " --intermediate-size 11008"
     llama = ("--", *llama.split(), "--context", 4096, "--micro-batch", 1)
     write(tmp_path)
     enough = int(re.search(r"Llama 2 7B on (\d+):.* fits", capsys.readouterr().out)[1])
@@ -105,7 +106,6 @@ def test_a_true_7b_is_refused_on_four_gpus_and_accepted_where_the_page_says(tmp_
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("--name", "$(a) b"), "lower-case letters"),
         (("--shared", "/a\nb"), "line break"),
         (("--shared", "/100%j"), "Slurm would replace"),
         (("--image", "a b:1"), "REGISTRY/NAME:TAG"),

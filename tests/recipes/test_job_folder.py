@@ -110,14 +110,13 @@ def test_a_second_rehearsal_starts_afresh_and_keeps_the_readers_file(tmp_path):
     ],
     ids=range(10),
 )
-@pytest.mark.parametrize("name", ["slurm", "sagemaker"])
 def test_a_secret_that_would_be_written_is_refused_and_not_repeated(
-    name, flags, message, tmp_path, monkeypatch
+    flags, message, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     script = project(tmp_path, {"t.py": "", "my_tokens.py": f"# {TOKEN}"})
     with pytest.raises(BadInput, match=message) as refusal:
-        harness.run(name, tmp_path / "out", "--script", script, *flags)
+        harness.run("slurm", tmp_path / "out", "--script", script, *flags)
     assert "0123456789" not in str(refusal.value)
     assert not (tmp_path / "out").exists()
 
@@ -129,7 +128,7 @@ def test_a_configs_path_on_this_machine_is_refused_for_a_cloud(name, tmp_path):
         harness.run(name, tmp_path / "out", "--script", script, "--", "-c", tmp_path / "c/a.yaml")
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", ["slurm", "sagemaker"])
 def test_a_copy_of_a_trainer_gets_the_file_that_its_flag_names(name, tmp_path):
     cli.copy(catalog.find("grpo_math"), copy := tmp_path / "copy")
     project(copy, {"mine.py": "def score(completion, problem):\n    return 0.0\n"})

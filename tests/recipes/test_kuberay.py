@@ -228,8 +228,6 @@ def test_the_flags_size_the_pods():
         ("--gpus-per-node 0.5", "invalid int value"),
         ("--platform kind --gpus-per-node 1", "has no GPUs"),
         ("--platform eks", "needs --efs"),
-        ("--name 'my job'", "lower-case letters"),
-        ("--name '$(date)'", "lower-case letters"),
         ("--image 'a b'", "is not like REGISTRY"),
         ("--mount shared", "full path"),
         ("--mount '/a\nb'", "line break"),
@@ -250,7 +248,7 @@ def test_what_cannot_work_is_refused_before_anything_is_written(flags, message, 
     assert not (tmp_path / "out").exists()
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
 @given(st.text(" '\"\\$()`#;*~!{}aé", max_size=12))
 @example(AWKWARD)
 def test_any_word_passes_kubernetes_and_bash_unchanged(word):

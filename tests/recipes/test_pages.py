@@ -97,8 +97,13 @@ def everyrank_commands(lines, home):
     return [line.split("\0")[:-1] for line in output.splitlines()]
 
 
-@pytest.mark.parametrize("rehearse", [False, pytest.param(True, marks=pytest.mark.full)])
-@pytest.mark.parametrize(("name", "platform"), PAGES)
+@pytest.mark.parametrize(
+    ("name", "platform", "rehearse"),
+    [
+        *((*page, False) for page in PAGES),
+        pytest.param("own-code", None, True, marks=pytest.mark.full),
+    ],
+)
 def test_every_everyrank_command_runs(name, platform, rehearse, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / ".ssh").mkdir()

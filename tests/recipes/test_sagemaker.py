@@ -115,7 +115,6 @@ def test_switches_travel_as_true_and_false_and_the_last_counts():
         (("--backend", "smddp", *P4D, "--torch", "2.14"), "for torch 2.4.1, not 2.14"),
         (("--backend", "smddp", *P4D), "the trainers need 2.11"),
         (("--script", "missing.py"), "not a file"),
-        *((("--name", name), "lower-case") for name in ("a b", "it's", "$(a)", "a\nb", "a" * 41)),
         (("--s3", "my-bucket"), "must be s3://"),
         (("--s3", "s3://my-bucket/a\nb"), "in one line"),
         (("--role", "arn:aws:iam::111122223333:role/$(a)"), "is not like arn"),

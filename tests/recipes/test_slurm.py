@@ -118,10 +118,6 @@ def test_a_container_stands_between_srun_and_torchrun(image, words, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        *(
-            (("--name", name), "lower-case letters")
-            for name in ("a b", "a'b", "$(a)", "a\nb", "%j")
-        ),
         *(((flag, "/a\n#SBATCH -N9"), "line break") for flag in ("--shared", "--python")),
         (("--", "--prompt", "a\nb"), "line break"),
         (("--shared", "data"), "full path"),

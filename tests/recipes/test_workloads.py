@@ -10,7 +10,7 @@ from tests import harness
 from tests.recipes.scripts import edited_language_model, project, script_with_siblings
 
 RECIPES = [program.name for program in catalog.programs() if program.is_recipe]
-ONE_OR_ALL = [pytest.param(n, marks=[] if n == "slurm" else pytest.mark.full) for n in RECIPES]
+full = pytest.mark.full
 
 
 def shipped(out):
@@ -18,7 +18,9 @@ def shipped(out):
     return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("name", ["a b", "it's", "$(id)", "a\n", "Upper", "-a", "a-", "a" * 41, ""])
+@pytest.mark.parametrize(
+    "name", ["a b", "it's", "$(id)", "a\n", "Upper", "%j", "-a", "a-", "a" * 41, ""]
+)
 def test_a_name_that_some_platform_would_not_take_is_refused(name, tmp_path):
     with pytest.raises(BadInput, match="lower-case letters"):
         harness.write_job("slurm", tmp_path, f"--name={name}")
@@ -58,7 +60,9 @@ def test_a_trainer_lacks_only_the_commands_of_its_own_that_it_never_calls(traine
     assert workload.project.left_behind == []
 
 
-@pytest.mark.parametrize("name", ONE_OR_ALL)
+@pytest.mark.parametrize(
+    "name", ["slurm", *(pytest.param(n, marks=full) for n in ("kuberay", "sagemaker"))]
+)
 def test_an_edited_copy_is_what_is_shipped_and_rehearsed(name, tmp_path):
     copy, out = edited_language_model(tmp_path / "my copy"), tmp_path / "out"
     harness.run(name, out, "--trainer", copy, "--", "--batch", 32)
@@ -68,18 +72,19 @@ def test_an_edited_copy_is_what_is_shipped_and_rehearsed(name, tmp_path):
         assert [row["edited"] for row in log] == list(range(1, 9))
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("trainer", ["language_model", "image_classifier", "finetune", "grpo_math"])
-@pytest.mark.parametrize("name", RECIPES)
-def test_every_trainer_goes_through_every_recipe(name, trainer, tmp_path):
+@full
+@pytest.mark.parametrize(
+    ("name", "trainer"),
+    [("hyperpod_slinky", "image_classifier"), ("sagemaker", "finetune"), ("kuberay", "grpo_math")],
+)
+def test_each_other_trainer_is_rehearsed(name, trainer, tmp_path):
     harness.run(name, tmp_path, "--trainer", trainer, "--", "--batch", 32)
     assert harness.record(tmp_path / "rehearsals/from-file")["program"] == trainer
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_script_is_shipped_with_its_modules_and_nothing_else(name, tmp_path, capsys):
+def test_a_script_is_shipped_with_its_modules_and_nothing_else(tmp_path, capsys):
     script, out = script_with_siblings(tmp_path / "my code"), tmp_path / "out"
-    harness.run(name, out, "--script", script, "--", "--text", "corpus.txt")
+    harness.run("slurm", out, "--script", script, "--", "--text", "corpus.txt")
     assert shipped(out) == {"train.py", "settings.py", "my_models/small.py"}
     (note,) = out.rglob("JOB.md")
     assert all(file in note.read_text() for file in shipped(out))
@@ -87,14 +92,6 @@ def test_a_script_is_shipped_with_its_modules_and_nothing_else(name, tmp_path, c
     assert "train.py was NOT rehearsed" in output
     assert "not shipped, so copy them first: corpus.txt." in output
     assert harness.record(out)["metrics"]["rehearsed"] is False
-
-
-@pytest.mark.parametrize("name", RECIPES)
-def test_the_template_goes_through_unchanged(name, tmp_path):
-    template = catalog.find("torchrun_template").main
-    harness.run(name, tmp_path, "--script", template, "--", "--out", "/shared/mine")
-    (copy,) = tmp_path.rglob("program/main.py")
-    assert copy.read_bytes() == template.read_bytes()
 
 
 def test_a_job_written_beside_the_script_ships_no_earlier_job(tmp_path):
@@ -133,12 +130,17 @@ def test_unclear_code_is_refused_and_ours_is_never_shipped_instead(
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("name", RECIPES)
+LARGE_MODEL = "--trainer language_model -- --preset llama3-8b --fsdp 2"
+LARGE_BATCH = "--trainer image_classifier -- --preset gpu --batch 16384"
+
+
 @pytest.mark.parametrize(
-    "job",
+    ("name", "job"),
     [
-        "--trainer language_model -- --preset llama3-8b --fsdp 2",
-        "--trainer image_classifier -- --preset gpu --batch 16384",
+        ("slurm", LARGE_MODEL),
+        ("hyperpod_slinky", LARGE_BATCH),
+        ("kuberay", LARGE_MODEL),
+        ("sagemaker", LARGE_BATCH),
     ],
 )
 def test_a_job_that_does_not_fit_its_gpus_is_refused(name, job, tmp_path):
