@@ -31,10 +31,10 @@ from everyrank.tools.guard import (
     python_files,
     trackers,
 )
-from everyrank.tools.guard.changes import Changes, Saved, describe
+from everyrank.tools.guard.changes import Changes, describe
 from everyrank.tools.guard.view import View
 
-__all__ = ["Changes", "Guard", "Saved", "describe"]
+__all__ = ["Changes", "Guard", "describe"]
 
 #: It tells a child process its guard and its rank.
 _VARIABLE = "EVERYRANK_GUARD"
@@ -49,7 +49,7 @@ class Guard:
 
     @classmethod
     def create(cls, folder: Path, direct: Iterable[Path] = ()) -> "Guard":
-        """The caller deletes the new ``folder`` in the end. ``direct`` has its own, as for logs."""
+        """The caller deletes the new ``folder`` in the end. Writes in ``direct`` stay real."""
         if sys.platform == "win32":
             raise BadInput("your files can be guarded on Linux and macOS only. Run this in WSL.")
         folder = folder.resolve()
@@ -71,7 +71,7 @@ class Guard:
         return changes.read(Path(self.folder))
 
 
-def enter_that_of_parent() -> None:
+def enter_parents_guard() -> None:
     if _VARIABLE in os.environ:
         _install(*json.loads(os.environ[_VARIABLE]))
 

@@ -68,10 +68,10 @@ class Caches:
         """A variable such as ``HF_HUB_CACHE=.`` does not make a cache of the user's project."""
         return [folder for folder in _folders() if not self._project.startswith(f"{folder}/")]
 
-    def hold(self, path: str) -> bool:
+    def contain(self, path: str) -> bool:
         return any(f"{path}/".startswith(f"{folder}/") for folder in self._folders())
 
-    def lie_below(self, path: str) -> bool:
+    def are_inside(self, path: str) -> bool:
         return any(folder.startswith(f"{path}/") for folder in self._folders())
 
     def note_added(self, path: str) -> None:

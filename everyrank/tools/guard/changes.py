@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
+from everyrank.common.wording import listed
 from everyrank.tools.guard.real import real_io
 from everyrank.tools.guard.view import METADATA, View
-
-_NAMES_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -36,16 +36,9 @@ class Journal:
     def __init__(self, folder: str, rank: int) -> None:
         self._file, self._rank = f"{folder}/journal", rank
 
-    def wrote(self, path: str) -> None:
-        self._add("wrote", path, None)
-
-    def moved(self, source: str, path: str) -> None:
-        self._add("moved", path, source)
-
-    def deleted(self, path: str) -> None:
-        self._add("deleted", path, None)
-
-    def _add(self, action: str, path: str, source: str | None) -> None:
+    def add(
+        self, action: Literal["wrote", "moved", "deleted"], path: str, source: str = ""
+    ) -> None:
         with real_io.open(self._file, "a", encoding="ascii") as file:
             file.write(json.dumps([self._rank, action, path, source]) + "\n")
 
@@ -98,13 +91,13 @@ def describe(runs: Iterable[Changes]) -> list[str]:
                 created.add([path for path in (file, *file.parents) if not path.exists()][-1])
         deleted |= {path for path in changes.deleted if path.parent not in changes.deleted}
     kinds = {"changed": replaced, "deleted": deleted, "created": created}
-    parts = [f"{verb} {_listed(paths)}" for verb, paths in kinds.items() if paths]
+    parts = [
+        f"{verb} {listed(sorted(map(_name, paths)), 4)}" for verb, paths in kinds.items() if paths
+    ]
     note = f"Its writes were kept from your files. It would have {'; '.join(parts)}."
     return [note] if parts else []
 
 
-def _listed(paths: set[Path]) -> str:
-    here = Path.cwd()
-    names = sorted(str(p.relative_to(here) if p.is_relative_to(here) else p) for p in paths)
-    shown = ", ".join(name if name.isprintable() else repr(name) for name in names[:_NAMES_SHOWN])
-    return f"{shown} and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else shown
+def _name(path: Path) -> str:
+    name = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    return name if name.isprintable() else repr(name)

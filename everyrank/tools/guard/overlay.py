@@ -113,7 +113,7 @@ class Overlay:
     def make_folder(self, path: str, mode: int) -> None:
         with self._locked():
             entry = self.view.find(path, follow=False)
-            if self._caches.lie_below(entry.path) and self._is_really_free(entry):
+            if self._caches.are_inside(entry.path) and self._is_really_free(entry):
                 real_os.mkdir(entry.path, mode)
             else:
                 self.create(path, lambda location: real_os.mkdir(location, mode | stat.S_IRWXU))
@@ -143,7 +143,7 @@ class Overlay:
             self._require_replaceable(entry, by_folder=folder)
             self._hide_lower(entry)
             self._discard_upper(entry)
-            self._journal.deleted(entry.path)
+            self._journal.add("deleted", entry.path)
 
     def rename(self, source: str, target: str) -> None:
         with self._locked():
@@ -181,8 +181,8 @@ class Overlay:
             self._hide_lower(new)
             self._discard_upper(new)
         real_os.rename(moving, location)
-        if not self._caches.hold(new.path):
-            self._journal.moved(old.path, new.path)
+        if not self._caches.contain(new.path):
+            self._journal.add("moved", new.path, source=old.path)
 
     def _move_out(self, old: Entry, new: Entry) -> None:
         _copy(old, copy := self._staging_path())
@@ -191,13 +191,13 @@ class Overlay:
         shutil.move(copy, new.path)
         self._hide_lower(old)
         self._discard_upper(old)
-        self._journal.deleted(old.path)
+        self._journal.add("deleted", old.path)
 
     def _is_direct(self, entry: Entry) -> bool:
         """Whether a change to it is real: it is scratch, or the run adds it to a cache."""
         if entry.direct:
             return True
-        if not self._caches.hold(entry.path):
+        if not self._caches.contain(entry.path):
             return False
         if self._is_really_free(entry):
             self._caches.note_added(entry.path)
@@ -208,8 +208,8 @@ class Overlay:
         return not entry.mode and not mode_of(entry.path) and parent.lower == parent.path
 
     def _note_write(self, path: str) -> None:
-        if not self._caches.hold(path):
-            self._journal.wrote(path)
+        if not self._caches.contain(path):
+            self._journal.add("wrote", path)
 
     def _require_replaceable(self, entry: Entry, by_folder: bool) -> None:
         if entry.is_folder != by_folder:

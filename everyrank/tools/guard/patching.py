@@ -42,7 +42,7 @@ def wrap_now(owner: Any, name: str, wrapper: Wrapper) -> None:
         return wrapper(original, *args, **kwargs)
 
     if isinstance(original, type):
-        replace_everywhere({original: stand_in_class(original, call)})
+        replace_everywhere({original: _proxy_class(original, call)})
     elif isinstance(owner, ModuleType):
         replace_everywhere({original: call})
     else:
@@ -50,10 +50,10 @@ def wrap_now(owner: Any, name: str, wrapper: Wrapper) -> None:
         setattr(owner, name, call if is_plain else type(stored)(call))
 
 
-def stand_in_class(original: type, build: Callable[..., Any]) -> type:
+def _proxy_class(original: type, build: Callable[..., Any]) -> type:
     """For a native class that cannot be changed. ``isinstance`` and annotations still take it."""
 
-    class StandIn(type):
+    class Proxy(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             return build(*args, **kwargs)
 
@@ -63,7 +63,7 @@ def stand_in_class(original: type, build: Callable[..., Any]) -> type:
         def __instancecheck__(cls, instance: object) -> bool:
             return isinstance(instance, original)
 
-    return StandIn(original.__name__, (), {"__doc__": original.__doc__})
+    return Proxy(original.__name__, (), {"__doc__": original.__doc__})
 
 
 def with_arguments(**forced: Any) -> Wrapper:

@@ -14,7 +14,7 @@ if sys.version_info >= (3, 11):  # noqa: UP036
     from everyrank.tools import guard
 
     del sys.path[0]
-    guard.enter_that_of_parent()
+    guard.enter_parents_guard()
 
 # The environment may have a sitecustomize of its own, which this one hides.
 _this = sys.modules.pop("sitecustomize")
