@@ -3,6 +3,7 @@
 import json
 import os
 import sqlite3
+import sys
 from contextlib import closing
 
 import pytest
@@ -32,6 +33,7 @@ def guard(tmp_path):
     return Guard.create(tmp_path / "guard")
 
 
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=full) for seed in range(1, 10))])
 def test_random_operations_have_the_outcome_that_the_system_gives(seed, tmp_path):
     for number in range(10):
@@ -191,3 +193,15 @@ def test_a_child_still_gets_the_environments_own_sitecustomize(mine, guard):
         subprocess.run([sys.executable, "-c", "import sys; print(sys.customized)"])
     """
     assert guarded(guard, script, mine) == "True\n"
+
+
+def test_a_python_that_lacks_the_package_is_guarded_too(mine, guard):
+    before = snapshot(mine)
+    script = """
+        import subprocess, sys
+        subprocess.run([sys.argv[1], "-c", "open('last.pt', 'w').write('new')"])
+        print(open("last.pt").read())
+    """
+    outside_the_venv = sys._base_executable
+    assert guarded(guard, script, mine, outside_the_venv, env={"PYTHONPATH": ""}) == "new\n"
+    assert snapshot(mine) == before

@@ -10,7 +10,7 @@ _HERE = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [folder for folder in sys.path if folder != _HERE]
 
 if sys.version_info >= (3, 11):  # noqa: UP036
-    sys.path.insert(0, os.path.abspath(os.path.join(_HERE, "../../..")))
+    sys.path.insert(0, os.path.abspath(os.path.join(_HERE, "../../../..")))
     from everyrank.tools import guard
 
     del sys.path[0]
