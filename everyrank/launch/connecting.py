@@ -67,10 +67,10 @@ def guarded() -> Iterator[None]:
 
 def _wait_for_all(store: dist.Store, size: int, timeout: timedelta) -> None:
     """A group that is destroyed and made again has the same keys, so the count goes on."""
-    turn, place = divmod(store.add("connected", 1) - 1, size)
-    if place == size - 1:
-        store.set(f"all connected/{turn}", "")
-    store.wait([f"all connected/{turn}"], timeout)
+    generation, arrival = divmod(store.add("connected", 1) - 1, size)
+    if arrival == size - 1:
+        store.set(f"all connected/{generation}", "")
+    store.wait([f"all connected/{generation}"], timeout)
 
 
 class _Watchdog(threading.Thread):

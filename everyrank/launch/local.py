@@ -44,7 +44,7 @@ def log_names(nproc: int) -> list[str]:
     return ["launcher.log", *(f"rank{rank}.log" for rank in range(nproc))]
 
 
-class _Pickler(cloudpickle.Pickler):
+class Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         # cloudpickle knows plain modules only, and torch.backends.cudnn and others are subclasses.
         if isinstance(obj, types.ModuleType) and sys.modules.get(obj.__name__) is obj:
@@ -139,7 +139,7 @@ def launch(
 ) -> list[Returned]:
     """With ``separate``, each rank has a hash seed of its own, as under torchrun."""
     job = io.BytesIO()
-    _Pickler(job).dump((fn, args))
+    Pickler(job).dump((fn, args))
     context = prepare(device_type)
     if separate and context.get_start_method() == "forkserver":
         for number in range(1, nproc):

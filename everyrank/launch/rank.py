@@ -177,15 +177,18 @@ def _write_output_to(log: Path) -> None:
     faulthandler.enable()
 
 
+def main_thread_stack() -> str:
+    """Where the rank's function is at this moment, as a traceback. Another thread calls it."""
+    stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    ours = max(i for i, frame in enumerate(stack) if frame.filename == __file__)
+    return "".join(traceback.format_list(stack[ours + 1 :])).rstrip()
+
+
 def _tell_where_stuck(orders: Connection) -> None:
     try:
         while True:
             orders.recv_bytes()
-            stack = traceback.extract_stack(
-                sys._current_frames()[threading.main_thread().ident or 0]
-            )
-            ours = max(i for i, frame in enumerate(stack) if frame.filename == __file__)
-            _report(Stuck("".join(traceback.format_list(stack[ours + 1 :])).rstrip()))
+            _report(Stuck(main_thread_stack()))
     except (EOFError, OSError):  # the launcher is gone
         if sys.platform != "win32":
             os.killpg(0, signal.SIGKILL)

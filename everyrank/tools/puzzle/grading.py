@@ -16,7 +16,7 @@ from everyrank.errors import RankFailure
 from everyrank.tools.puzzle import running
 from everyrank.tools.puzzle.catalog import RANKS, Puzzle, Rules
 from everyrank.tools.puzzle.running import FinishedJob
-from everyrank.tools.verify.traces import Trace
+from everyrank.tools.recording.traces import Trace
 
 #: How far a parameter may be from the reference's, as a share of how far training moves it.
 TOLERANCE = 1e-4
@@ -48,26 +48,28 @@ def grade(puzzle: Puzzle, script: Path) -> list[Check]:
     """The list ends early if the script does not get far enough for the other checks."""
     try:
         jobs = running.run(script, RANKS, puzzle.rules.jobs)
-    except running.Unfinished as error:
+    except RankFailure as error:
         return [Check(FINISHES, False, str(error))]
     try:
         (reference,) = running.run(puzzle.script, 1, [()])
-    except running.Unfinished as error:
+    except RankFailure as error:
         raise RankFailure(f"the reference failed, which is not your fix's fault: {error}") from None
     checks = [Check(FINISHES, True), _steps(jobs, reference)]
     if checks[-1].passed:
         checks += [_weights(jobs, reference.traces[0], puzzle.rules), _work(jobs, reference)]
-        checks += _own_rules(jobs, reference, puzzle.rules)
+        checks += _puzzle_rules(jobs, reference, puzzle.rules)
     return checks
 
 
 def _steps(jobs: Sequence[FinishedJob], reference: FinishedJob) -> Check:
-    due = reference.traces[0].steps // len(jobs)
+    expected = reference.traces[0].steps // len(jobs)
     for number, job in enumerate(jobs, 1):
         for rank, trace in enumerate(job.traces):
-            if trace.steps != due:
+            if trace.steps != expected:
                 which = f" in job {number} of {len(jobs)}" if len(jobs) > 1 else ""
-                detail = f"Rank {rank} took {trace.steps} optimizer steps{which}, and not {due}."
+                detail = (
+                    f"Rank {rank} took {trace.steps} optimizer steps{which}, and not {expected}."
+                )
                 return Check(STEPS, False, detail)
     return Check(STEPS, True)
 
@@ -79,7 +81,7 @@ def _weights(jobs: Sequence[FinishedJob], reference: Trace, rules: Rules) -> Che
             return Check(WEIGHTS, False, f"No rank trains a parameter named {min(missing)}.")
     start, end = reference.states[0].weights, reference.states[-1].weights
     moved = {name: np.linalg.norm(end[name] - start[name]) for name in names}
-    for step, rank, trace, index in _moments(jobs):
+    for step, rank, trace, index in _states_in_order(jobs):
         for name in filter(trace.optimized.__contains__, names):
             if trace.shapes[name] != reference.shapes[name]:
                 return Check(WEIGHTS, False, f"On rank {rank}, {name} has another shape.")
@@ -95,7 +97,7 @@ def _weights(jobs: Sequence[FinishedJob], reference: Trace, rules: Rules) -> Che
     return Check(WEIGHTS, True)
 
 
-def _moments(jobs: Sequence[FinishedJob]) -> Iterator[tuple[int, int, Trace, int]]:
+def _states_in_order(jobs: Sequence[FinishedJob]) -> Iterator[tuple[int, int, Trace, int]]:
     """In order of time: the steps taken so far, a rank, its trace, and the index of that state."""
     done = 0
     for job in jobs:
@@ -119,7 +121,7 @@ def _work(jobs: Sequence[FinishedJob], reference: FinishedJob) -> Check:
     return Check(WORK, 0 < share <= MAX_SHARE, detail)
 
 
-def _own_rules(
+def _puzzle_rules(
     jobs: Sequence[FinishedJob], reference: FinishedJob, rules: Rules
 ) -> Iterator[Check]:
     ranks = [usage for job in jobs for usage in job.usage]
@@ -147,10 +149,14 @@ def _own_rules(
 def _output(printed: str, reference: str) -> Check:
     """Lines that the reader has added do not count, and any rank may print."""
     results = _RESULT.findall(printed)
-    for label, due in _RESULT.findall(reference):
+    for label, expected in _RESULT.findall(reference):
         values = [value for other, value in results if other == label]
-        wrong = [value for value in values if not abs(float(value) - float(due)) <= _LAST_DIGIT]
+        wrong = [
+            value for value in values if not abs(float(value) - float(expected)) <= _LAST_DIGIT
+        ]
         if wrong or not values:
             instead = f"prints {wrong[0]}" if wrong else "has no such line"
-            return Check(OUTPUT, False, f'One process prints "{label} {due}". Your job {instead}.')
+            return Check(
+                OUTPUT, False, f'One process prints "{label} {expected}". Your job {instead}.'
+            )
     return Check(OUTPUT, True)

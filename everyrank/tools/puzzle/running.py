@@ -1,147 +1,109 @@
-"""Running a script to its end under verify's watch, or saying why it did not get there."""
+"""Recording a script up to its end, or saying why it did not get there."""
 
 import importlib
-import io
 import os
-import pickle
 import re
-import tempfile
 import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
-from everyrank.errors import BadInput, RankFailure
-from everyrank.launch import local
+from everyrank.common.wording import name_ranks
+from everyrank.errors import RankFailure
 from everyrank.tools.guard import Guard
-from everyrank.tools.puzzle import deadlock
+from everyrank.tools.job import Job, scratch_folder
 from everyrank.tools.puzzle.usage import Meter, Usage
-from everyrank.tools.verify.arithmetic import Mode
-from everyrank.tools.verify.script import stopping, worker
-from everyrank.tools.verify.traces import Trace, assemble
+from everyrank.tools.recording.script import Recording
+from everyrank.tools.recording.traces import Trace, assemble
+from everyrank.tools.watchdog import Watchdog
 
-#: Seconds with no backward pass after which ranks that are not even waiting are stopped. A whole
-#: puzzle takes about one.
-PATIENCE = 30
+#: Seconds with no backward pass after which the ranks are stopped. A whole puzzle takes about one.
+TIMEOUT = 30
 #: Every puzzle takes fewer.
 MAX_STEPS = 100
 
 
-class Unfinished(Exception):
-    """The script crashed, hung or went on and on."""
-
-
 @dataclass(frozen=True)
 class FinishedJob:
-    """One run of a script. The lists are by rank."""
+    """One run of a script. The sequences are by rank."""
 
-    traces: list[Trace]
-    usage: list[Usage]
+    traces: Sequence[Trace]
+    usage: Sequence[Usage]
     output: str
 
 
 def run(script: Path, nproc: int, jobs: Sequence[Sequence[str]]) -> list[FinishedJob]:
     """Run it with each of those lists of flags in turn, in one new and empty working directory.
 
-    The jobs share one guard too, so that each finds what the last one saved anywhere else.
+    The jobs share one guard too, so that each finds what the last one saved anywhere else. It
+    raises :class:`RankFailure` if the script crashes, hangs or goes on and on.
     """
-    with (
-        tempfile.TemporaryDirectory(prefix="everyrank-") as name,
-        stopping.ending_all_when_interrupted(Path(name)),
-    ):
-        (scratch := Path(name, "scratch")).mkdir()
-        guard = Guard.create(Path(name, "guard"), direct=[Path(name)])
+    with scratch_folder() as scratch:
+        (cwd := scratch / "cwd").mkdir()
+        guard = Guard.create(scratch / "guard", direct=[scratch])
         return [
-            _run_job(script, flags, nproc, guard, scratch, Path(name, f"job{number}"))
+            _run_job(Job(scratch / f"job{number}", guard, nproc, TIMEOUT), script, flags, cwd)
             for number, flags in enumerate(jobs)
         ]
 
 
-def _run_job(
-    script: Path, flags: Sequence[str], nproc: int, guard: Guard, scratch: Path, logs: Path
-) -> FinishedJob:
-    order = worker.Order(
-        argv=[str(script), *flags],
-        mode=Mode(),
-        steps=MAX_STEPS,
-        may_go_on=False,
-        has_loader=False,
-        ignore=(),
-        timeout=PATIENCE,
-        folder=logs,
-        guard=guard,
-    )
+def _run_job(job: Job, script: Path, flags: Sequence[str], cwd: Path) -> FinishedJob:
     try:
-        with redirect_stdout(io.StringIO()):
-            returned = local.launch(
-                _run_rank,
-                (order, scratch),
-                nproc=nproc,
-                device_type="cpu",
-                timeout=timedelta(seconds=2 * PATIENCE),
-                logs=logs,
-            )
+        results = job.run_script([str(script), *flags], partial(_observe, cwd))
     except RankFailure as error:
-        if isinstance(error.raised, BadInput):
-            raise error.raised from None
-        raise Unfinished(_shortened(str(error), script)) from None
-    traces = [pickle.loads(rank.pickled) for rank in returned]
+        raise RankFailure(_shortened(str(error), script), error.ranks) from None
+    traces, usage = zip(*results, strict=True)
     if not all(trace.ended for trace in traces):
-        raise Unfinished(f"{_why_stopped(logs)}\n{_places(traces, script)}")
+        raise RankFailure(f"{_why_stopped(job)}\n{_where(job, traces, script)}")
     assemble(traces)
-    return FinishedJob(
-        traces,
-        [pickle.loads((logs / f"usage{rank}").read_bytes()) for rank in range(nproc)],
-        "\n".join((logs / f"rank{r}.log").read_text("utf-8", "replace") for r in range(nproc)),
-    )
+    return FinishedJob(traces, usage, "\n".join(map(job.output, range(job.nproc))))
 
 
-def _run_rank(order: worker.Order, scratch: Path) -> Trace:
+@contextmanager
+def _observe(cwd: Path, watchdog: Watchdog) -> Iterator[tuple[Trace, Usage]]:
     importlib.import_module("torch._dynamo")  # without a fork server, this takes seconds
-    os.chdir(scratch)
+    os.chdir(cwd)
     meter = Meter()
-    deadlock.watch(order.folder, lambda: meter.operators)
-    usage_file = order.folder / f"usage{os.environ['RANK']}"
-    with meter.counting():
-        trace = worker.run(order)
-    usage_file.write_bytes(pickle.dumps(meter.usage))
-    return trace
+    watchdog.note_progress()
+    watchdog.count_work = lambda: meter.operators
+    with meter.counting(), Recording(MAX_STEPS).observe(watchdog) as trace:
+        yield trace, meter.usage
 
 
-def _why_stopped(logs: Path) -> str:
-    if (logs / deadlock.FOUND).exists():
+def _why_stopped(job: Job) -> str:
+    if job.deadlocked():
         return "It hangs: no rank moves any more."
-    if (logs / stopping.TIMED_OUT).exists():
-        return f"It made no backward pass for {PATIENCE} seconds."
+    if job.timed_out():
+        return f"It made no backward pass for {TIMEOUT} seconds."
     return "It trains for far longer than one process does."
 
 
-def _own_frames(stack: str, script: Path) -> str:
+def _script_lines(stack: str, script: Path) -> str:
     """The lines of a traceback that are in the reader's script."""
     frames = re.findall(rf'File "{re.escape(str(script))}", line (\d+).*\n +(.*)', stack)
     return "\n".join(f"  {script.name}:{number}: {code}" for number, code in frames[1:] or frames)
 
 
-def _places(traces: Sequence[Trace], script: Path) -> str:
-    ranks = defaultdict(list)
+def _where(job: Job, traces: Sequence[Trace], script: Path) -> str:
+    ranks_at = defaultdict(list)
     for rank, trace in enumerate(traces):
-        where = "at its end" if trace.ended else f"at:\n{_own_frames(trace.stack, script)}"
-        ranks[where].append(str(rank))
+        place = "at its end" if trace.ended else f"at:\n{_script_lines(job.stack(rank), script)}"
+        ranks_at[place].append(rank)
     return "\n".join(
-        f"Rank {same[0]} is {where}" if len(same) == 1 else f"Ranks {', '.join(same)} are {where}"
-        for where, same in ranks.items()
+        f"{name_ranks(ranks).capitalize()} {'is' if len(ranks) == 1 else 'are'} {place}"
+        for place, ranks in ranks_at.items()
     )
 
 
 def _shortened(failure: str, script: Path) -> str:
     """The launcher's sentences, with only the script's own lines of each traceback."""
     parts = []
-    for paragraph in failure.split("\n\n"):
+    for paragraph in re.split(r"\n\n+", failure):
         if paragraph.startswith(("rank ", "every rank ", "Meanwhile")):
             parts += [textwrap.fill(line, 94) for line in paragraph.splitlines()]
-        elif frames := _own_frames(paragraph, script):
+        elif frames := _script_lines(paragraph, script):
             parts.append(frames)
     return "\n".join(parts)

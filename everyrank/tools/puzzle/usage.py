@@ -15,9 +15,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-from everyrank.tools.verify.recorder import parameters_of
-from everyrank.tools.verify.samples import tensors_in
-from everyrank.tools.verify.sketches import local
+from everyrank.tools.recording.recorder import parameters_of
+from everyrank.tools.recording.samples import tensors_in
+from everyrank.tools.recording.sketches import local_shard
 
 _SENDS_NOTHING = ("recv", "wait", "barrier", "wrap")
 
@@ -67,16 +67,15 @@ class Meter(TorchDispatchMode):
         elif "c10d" in op.namespace and not any(word in op.__name__ for word in _SENDS_NOTHING):
             size = max(sum(tensor.nbytes for tensor in tensors_in(arg)) for arg in args)
             # An all-reduce is a reduce-scatter and an all-gather, and each sends about the whole.
-            self.usage.bytes_sent += size * (
-                2 if "allreduce" in op.__name__.replace("_", "") else 1
-            )
+            is_all_reduce = "allreduce" in op.__name__.replace("_", "")
+            self.usage.bytes_sent += 2 * size if is_all_reduce else size
         return result
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self.usage.flops[-1]:  # not a second optimizer's part of the same step
             self.usage.flops.append(0)
         with torch.no_grad():
-            self._weights |= {each: local(each).nbytes for each in parameters_of(optimizer)}
+            self._weights |= {each: local_shard(each).nbytes for each in parameters_of(optimizer)}
         self.usage.weight_bytes = sum(self._weights.values())
 
     def _after_forward(self, layer: nn.Module, _: Any, output: Any) -> None:

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from everyrank.errors import BadInput
 from everyrank.tools.verify import memory, verdicts
 from everyrank.tools.verify.batches import cut, own_copy, take
-from everyrank.tools.verify.launching import Functions, save
+from everyrank.tools.verify.functions import Functions, save
 from everyrank.tools.verify.report import Verification, VerificationFailed
-from everyrank.tools.verify.workers import Session, TrainingSpec
+from everyrank.tools.verify.workers import Settings, TrainingSpec
 
 MAX_RANKS = 64
 
@@ -118,16 +118,19 @@ def verify(
 
     with torch.random.fork_rng(devices=[]):  # a loader that shuffles draws from the caller's state
         torch.default_generator.manual_seed(seed)
-        whole = take(batches, steps)
-    share = cut if split is True else split or (lambda batch, *_: batch)
-    parts = [[own_copy(share(batch, rank, nproc)) for rank in range(nproc)] for batch in whole]
-    job = TrainingSpec(
-        model, loss, parallelize, optimizer, step, reference_step, whole, parts, seed
+        global_batches = take(batches, steps)
+    local_batch = cut if split is True else split or (lambda batch, *_: batch)
+    parts = [
+        [own_copy(local_batch(batch, rank, nproc)) for rank in range(nproc)]
+        for batch in global_batches
+    ]
+    spec = TrainingSpec(
+        model, loss, parallelize, optimizer, step, reference_step, global_batches, parts, seed
     )
     with tempfile.TemporaryDirectory(prefix="everyrank-") as folder:
-        session = Session(timeout, Path(folder), nproc, free_memory, patterns)
-        save(job, sys._getframe(1).f_globals.get("__name__", ""), session.job_file)
-        report = verdicts.judge_functions(Functions(session, nproc, split is True), tolerance)
+        settings = Settings(Path(folder, "spec.pickle"), timeout, nproc, free_memory, patterns)
+        save(spec, sys._getframe(1).f_globals.get("__name__", ""), settings.spec_file)
+        report = verdicts.judge_functions(Functions(settings, nproc, split is True), tolerance)
     if check and not report:
         raise VerificationFailed(report)
     return report

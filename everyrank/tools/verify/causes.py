@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from everyrank.tools.verify.gaps import BUFFER, GRADIENT, START, UPDATE, Gap, length, values
-from everyrank.tools.verify.loop import NOT_CLEARED
-from everyrank.tools.verify.operators import LOST_BUFFER
-from everyrank.tools.verify.sketches import Sketches
-from everyrank.tools.verify.traces import FLOAT64, Cause, Trace
+from everyrank.tools.recording.loop import NOT_CLEARED
+from everyrank.tools.recording.operators import LOST_BUFFER
+from everyrank.tools.recording.sketches import Sketches
+from everyrank.tools.recording.traces import FLOAT64, Cause, Trace
+from everyrank.tools.verify.gaps import BUFFER, GRADIENT, START, UPDATE, Gap, l2_norm, values
 
 NOT_FINITE = Cause(
     "NaN or infinity on the ranks",
@@ -99,8 +99,8 @@ class Evidence:
 
     def lost_buffer(self) -> str | None:
         """A non-persistent buffer with other values on the ranks than in one process."""
-        mine = self.ranks[self.gap.rank].states[0].caches
-        for name, expected in self.reference.states[0].caches.items():
+        mine = self.ranks[self.gap.rank].states[0].non_persistent
+        for name, expected in self.reference.states[0].non_persistent.items():
             fits = name in mine and mine[name].shape == expected.shape
             if fits and not self.same(mine[name], expected):
                 return name
@@ -108,7 +108,7 @@ class Evidence:
 
 
 def same(a: np.ndarray, b: np.ndarray, slack: float) -> bool:
-    return length(a - b) <= slack * length(b)
+    return l2_norm(a - b) <= slack * l2_norm(b)
 
 
 def _times(factor: float) -> str:
@@ -164,7 +164,7 @@ def _from_layout(evidence: Evidence) -> Cause | None:
             "tensor-parallel ranks got different data",
             "They work on one batch together. Pass split=False, so that each gets all of it.",
         )
-    if only_ranks := sorted(mine.seen - evidence.reference.seen):
+    if only_ranks := sorted(mine.noise_sources - evidence.reference.noise_sources):
         return one_sided(only_ranks[0], on_ranks=True)
     return None
 
@@ -179,7 +179,7 @@ def one_sided(what: str, on_ranks: bool) -> Cause:
 def _from_update(evidence: Evidence, expected: np.ndarray, actual: np.ndarray) -> Cause:
     gap = evidence.gap
     theirs, mine = (
-        [state.rates.get(gap.name) for state in trace.states[1 : gap.step + 1]]
+        [state.lr.get(gap.name) for state in trace.states[1 : gap.step + 1]]
         for trace in (evidence.reference, evidence.ranks[gap.rank])
     )
     if gap.step > 1 and theirs[-1] is not None and mine[-1] is not None and theirs[-1] != mine[-1]:

@@ -4,28 +4,13 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 import numpy as np
 
+from everyrank.common.wording import counted
 from everyrank.errors import RankFailure
-from everyrank.tools.verify import causes, memory, refusals
-from everyrank.tools.verify.arithmetic import Mode
-from everyrank.tools.verify.gaps import (
-    BUFFER,
-    FLOAT32_TOLERANCE,
-    GRADIENT,
-    UPDATE,
-    Gap,
-    by_step,
-    earliest,
-    measure,
-    overall,
-    share,
-)
-from everyrank.tools.verify.report import NotComparable, Verification
-from everyrank.tools.verify.sketches import Sketches
-from everyrank.tools.verify.traces import (
+from everyrank.tools.recording.arithmetic import Mode
+from everyrank.tools.recording.traces import (
     BALANCING,
     BATCH_NORM,
     DROPOUT,
@@ -37,6 +22,22 @@ from everyrank.tools.verify.traces import (
     Trace,
     assemble,
 )
+from everyrank.tools.verify import causes, memory, refusals
+from everyrank.tools.verify.functions import Functions
+from everyrank.tools.verify.gaps import (
+    BUFFER,
+    FLOAT32_TOLERANCE,
+    GRADIENT,
+    UPDATE,
+    Gap,
+    by_step,
+    coarse_gaps,
+    earliest,
+    in_percent,
+    measure,
+)
+from everyrank.tools.verify.report import NotComparable, Verification
+from everyrank.tools.verify.script.running import Script
 
 _HARMLESS = {
     BATCH_NORM: "Each rank normalises by the statistics of its own local batch.",
@@ -45,21 +46,7 @@ _HARMLESS = {
     BALANCING: "Each rank balances the experts over its own tokens.",
 }
 #: No rounding makes all of a step's gradients differ by so much, in float32 and in 16 bits.
-_GROSS, _GROSS_IF_NARROW = 0.05, 0.2
-
-
-class Subject(Protocol):
-    """A training that can be run again and again: the user's functions, or their script."""
-
-    @property
-    def nproc(self) -> int: ...
-    @property
-    def is_script(self) -> bool: ...
-    @property
-    def batch_is_cut(self) -> bool: ...
-    def ranks(self, mode: Mode) -> list[Trace]: ...
-    def reference(self, mode: Mode) -> Trace: ...
-    def gradients_of_parts(self, mode: Mode, step: int) -> list[Sketches]: ...
+_MAX_ROUNDING, _MAX_ROUNDING_16_BIT = 0.05, 0.2
 
 
 @dataclass(frozen=True)
@@ -79,19 +66,22 @@ class Pair:
         return max(trace.precision for trace in [self.reference, *self.ranks])
 
     @property
-    def over(self) -> list[Gap]:
+    def mismatches(self) -> list[Gap]:
         return [gap for gap in self.gaps if gap.size > self.tolerance]
 
     @property
-    def other_batch(self) -> int | None:
+    def first_other_batch(self) -> int | None:
         return refusals.first_other_batch(self.reference, self.ranks)
 
 
-class Trial:
-    """Runs a subject in whichever modes a verdict needs, and each only once."""
+class Comparison:
+    """Runs the user's functions or script in whichever modes a verdict needs, each only once."""
 
-    def __init__(self, subject: Subject, tolerance: float, steps: int | None = None) -> None:
+    def __init__(
+        self, subject: Functions | Script, tolerance: float, steps: int | None = None
+    ) -> None:
         self.subject, self.tolerance, self.steps = subject, tolerance, steps
+        self.is_script = isinstance(subject, Script)
         self.notes: list[str] = []
         self._references: dict[Mode, Trace] = {}
         self._ranks: dict[Mode, list[Trace]] = {}
@@ -116,9 +106,10 @@ class Trial:
         exact = all(trace.precision == FLOAT64 for trace in [reference, *ranks])
         tolerance = self.tolerance if exact else max(self.tolerance, FLOAT32_TOLERANCE)
         gaps = list(measure(reference, ranks))
-        over = [gap for gap in gaps if gap.size > tolerance]
-        excused = bool(over) and all(
-            gap.kind == GRADIENT and _made_up_for(gap, reference, ranks, tolerance) for gap in over
+        mismatches = [gap for gap in gaps if gap.size > tolerance]
+        excused = bool(mismatches) and all(
+            gap.kind == GRADIENT and _optimizer_compensates(gap, reference, ranks, tolerance)
+            for gap in mismatches
         )
         if excused:
             gaps = [gap for gap in gaps if gap.size <= tolerance]
@@ -127,29 +118,29 @@ class Trial:
     def compare(self, written: Pair) -> Verification:
         """The verdict, from the pair that is nearest to the program as it is written."""
         noisy = self._what_to_freeze(written)
-        first_step = [gap.size for gap in written.gaps if gap.place[:2] == (1, GRADIENT)]
+        first_step = [gap.size for gap in written.gaps if gap.stage == (1, GRADIENT)]
         # With 16 bits, rounding alone may have made that difference, and float64 would tell.
-        is_plain = self.subject.is_script or written.precision <= FLOAT32
+        is_plain = self.is_script or written.precision <= FLOAT32
         live = written if noisy and is_plain and max(first_step, default=0) > 1e-2 else None
         live = live or self._widest(written, Mode())
-        if noisy and live.over:
+        if noisy and live.mismatches:
             report = self._judge_frozen(written, live, noisy)
         else:
             refusals.require_training(live.reference, "")
             report = self.judge(live)
             if report and live.mode != written.mode:
-                fault = self._hold_as_written(written, live)
+                fault = self._precision_fault(written, live)
                 report = report if fault is None else fault
-        if report and not self.subject.is_script:
+        if report and not self.is_script:
             refusals.require_cooperation(written.ranks)
         return report
 
     def _what_to_freeze(self, written: Pair) -> frozenset[str]:
-        noisy = written.reference.seen
+        noisy = written.reference.noise_sources
         if any(trace.synchronised_batch_norm for trace in written.ranks):
             noisy -= {BATCH_NORM}
         # A loader's workers may augment the samples, where no draw of theirs is seen.
-        return frozenset(noisy | {NOISE} if written.other_batch == 1 else noisy)
+        return frozenset(noisy | {NOISE} if written.first_other_batch == 1 else noisy)
 
     def _widest(self, written: Pair, mode: Mode) -> Pair:
         """In the widest type that fits the memory, and that the model's kernels have."""
@@ -161,25 +152,26 @@ class Trial:
                 except RankFailure as error:
                     said = str(error).splitlines()[0].partition(" raised ")[2] or "it stopped"
                     note = f"It does not run in {Precision.of(dtype).name}: {said[:200]}"
-                    self.notes += [] if note in self.notes else [note]
+                    if note not in self.notes:
+                        self.notes.append(note)
         return self.pair(replace(mode, dtype=written.mode.dtype))
 
     def _judge_frozen(self, written: Pair, live: Pair, noisy: frozenset[str]) -> Verification:
-        """``live`` shows where the ranks left one process before anything was frozen."""
+        """``live``, the run with nothing frozen, shows where the ranks left one process."""
         order = tuple(sorted(noisy))
-        names, first = " and ".join(order), earliest(live.over)
+        names, first = " and ".join(order), earliest(live.mismatches)
         if cause := _one_sided(written, noisy):
             return _wrong(first, live.gaps, cause)
         mode = Mode(frozen=noisy, statistics=written.reference.statistics)
         frozen = self._widest(written, mode)
-        if step := written.other_batch:
+        if step := written.first_other_batch:
             refusal = refusals.other_samples(written.reference, written.ranks, step)
             refusals.require_varied_samples(written.reference, frozen.reference, refusal)
         refusals.require_training(frozen.reference, f" with {names} frozen")
         refusals.require_same_reach(written.reference, frozen.reference, names)
         report = self.judge(frozen)
         if report and written.precision > FLOAT32 and frozen.mode != mode:
-            fault = self._hold_as_written(self.pair(mode), frozen)
+            fault = self._precision_fault(self.pair(mode), frozen)
             report = report if fault is None else fault
         report = replace(report, frozen=order, summary=f"with {names} frozen, {report.summary}")
         if not report:
@@ -187,7 +179,7 @@ class Trial:
         return replace(
             report,
             verdict="different",
-            summary=f"the ranks leave one process {_when(first[0])}, at {first[0].name}. "
+            summary=f"the ranks leave one process {first[0].when}, at {first[0].name}. "
             f"But {report.summary}",
             cause=names,
             advice=" ".join(_HARMLESS[name] for name in order),
@@ -197,67 +189,67 @@ class Trial:
         )
 
     def judge(self, pair: Pair) -> Verification:
-        """What this one pair says."""
-        over = pair.over
-        if not over:
+        """The verdict from this pair alone, with no further type or freezing tried."""
+        mismatches = pair.mismatches
+        if not mismatches:
             refusals.require_same_length(pair.reference, pair.ranks)
             return _equal(pair)
-        if (step := pair.other_batch) and step <= over[0].step:
+        if (step := pair.first_other_batch) and step <= mismatches[0].step:
             raise refusals.other_samples(pair.reference, pair.ranks, step)
         # Rounding may be coarse, or have had a chance to grow.
-        if over[0].step and (
-            pair.precision > FLOAT64 or over[0].step > 1 or over[0].kind == UPDATE
+        if mismatches[0].step and (
+            pair.precision > FLOAT64 or mismatches[0].step > 1 or mismatches[0].kind == UPDATE
         ):
             if not (beyond := self._beyond_rounding(pair)):
                 return _rounding(pair)
-            over = beyond
+            mismatches = beyond
         evidence = causes.Evidence(
             pair.reference,
             pair.ranks,
-            earliest(over),
+            earliest(mismatches),
             self.subject.batch_is_cut,
             lambda step: self.subject.gradients_of_parts(pair.mode, step),
         )
         cause = causes.explain(evidence)
-        if cause.name == causes.UNFROZEN and self.subject.is_script:
+        if cause.name == causes.UNFROZEN and self.is_script:
             summary = "the ranks cannot be compared with one process."
             raise NotComparable(summary, cause, evidence.gap.step)
         return _wrong(evidence.gaps, pair.gaps, cause)
 
-    def _nudged(self, pair: Pair) -> Trace:
+    def _perturbed(self, pair: Pair) -> Trace:
         """One process again, from weights that differ in their last digit."""
         digits = 1 if pair.precision > FLOAT32 else 4.5
-        return self.reference(replace(pair.mode, nudge=digits * pair.precision.epsilon))
+        return self.reference(replace(pair.mode, perturbation=digits * pair.precision.epsilon))
 
     def _beyond_rounding(self, pair: Pair) -> list[Gap]:
-        noise = {gap.place: gap.size for gap in measure(pair.reference, [self._nudged(pair)])}
+        noise = {gap.place: gap.size for gap in measure(pair.reference, [self._perturbed(pair)])}
         if pair.precision == FLOAT64:
-            return [gap for gap in pair.over if gap.size >= 100 * noise.get(gap.place, 0)]
+            return [gap for gap in pair.mismatches if gap.size >= 100 * noise.get(gap.place, 0)]
         usual = {  # a small tensor's own noise may be low by chance
-            when: statistics.median(size for place, size in noise.items() if place[:2] == when)
-            for when in {place[:2] for place in noise}
+            stage: statistics.median(size for place, size in noise.items() if place[:2] == stage)
+            for stage in {place[:2] for place in noise}
         }
         return [
             gap
-            for gap in pair.over
-            if gap.size >= 10 * max(noise.get(gap.place, 0), usual.get(gap.place[:2], 0))
+            for gap in pair.mismatches
+            if gap.size >= 10 * max(noise.get(gap.place, 0), usual.get(gap.stage, 0))
         ]
 
-    def _hold_as_written(self, pair: Pair, wide: Pair) -> Verification | None:
+    def _precision_fault(self, pair: Pair, wide: Pair) -> Verification | None:
         """The faults that lie in the narrow types themselves, which a wider run cannot show."""
         name, largest = pair.precision.name, 0.0
-        for step in range(1, pair.other_batch or len(by_step(pair.gaps))):
+        for step in range(1, pair.first_other_batch or len(by_step(pair.gaps))):
             if not all(trace.states[step].gradients for trace in [pair.reference, *pair.ranks]):
                 break  # a GradScaler skipped it
-            for kind, size in overall(pair.reference, pair.ranks[0], step).items():
+            for kind, size in coarse_gaps(pair.reference, pair.ranks[0], step).items():
                 if kind == GRADIENT and (wide.gradients_excused or pair.gradients_excused):
                     continue
                 largest = max(largest, size) if kind == GRADIENT else largest
-                if size > (_GROSS_IF_NARROW if pair.precision > FLOAT32 else _GROSS):
-                    nudged = self._nudged(pair)
+                if size > (_MAX_ROUNDING_16_BIT if pair.precision > FLOAT32 else _MAX_ROUNDING):
+                    perturbed = self._perturbed(pair)
                     if (
-                        nudged.steps >= step
-                        and size > 5 * overall(pair.reference, nudged, step)[kind]
+                        perturbed.steps >= step
+                        and size > 5 * coarse_gaps(pair.reference, perturbed, step)[kind]
                     ):
                         cause = Cause(
                             f"precision is lost in {name}",
@@ -265,19 +257,19 @@ class Trial:
                             "ranks make, such as a compression hook or a reduce_dtype, in which "
                             "values underflow or overflow.",
                         )
-                        first = [gap for gap in pair.gaps if gap.place[:2] == (step, kind)]
+                        first = [gap for gap in pair.gaps if gap.stage == (step, kind)]
                         return _wrong(earliest(first), pair.gaps, cause)
         if pair.precision > FLOAT32:
             self.notes.append(
                 f"It was judged with {name} off. With it on, the gradients differ by up to "
-                f"{share(largest)}, which rounding explains."
+                f"{in_percent(largest)}, which rounding explains."
             )
         return None
 
 
 def _one_sided(written: Pair, noisy: frozenset[str]) -> Cause | None:
     """Freezing would hide that only one side uses BatchNorm or dropout, or at another rate."""
-    on_ranks = set().union(*(trace.seen for trace in written.ranks))
+    on_ranks = set().union(*(trace.noise_sources for trace in written.ranks))
     if lone := sorted((noisy ^ on_ranks) & {BATCH_NORM, DROPOUT}):
         return causes.one_sided(lone[0], lone[0] in on_ranks)
     rates = set().union(*(trace.dropout_rates for trace in written.ranks))
@@ -290,17 +282,12 @@ def _one_sided(written: Pair, noisy: frozenset[str]) -> Cause | None:
     return None
 
 
-def _when(gap: Gap) -> str:
-    return f"in step {gap.step}" if gap.step else "before the first step"
-
-
 def _equal(pair: Pair) -> Verification:
-    steps = pair.reference.steps
     sharded = len(set().union(*(trace.sharded for trace in pair.ranks)))
     layout = f", with {sharded} of {len(pair.reference.shapes)} parameters sharded"
     return Verification(
         "equal",
-        f"{len(pair.ranks)} ranks match one process over {steps} step{'s' * (steps > 1)}"
+        f"{len(pair.ranks)} ranks match one process over {counted(pair.reference.steps, 'step')}"
         f"{layout if sharded else ''}. In {pair.precision.name}, they differ by at most "
         f"{max(gap.size for gap in pair.gaps):.0e}.",
         differences=by_step(pair.gaps),
@@ -308,10 +295,10 @@ def _equal(pair: Pair) -> Verification:
 
 
 def _rounding(pair: Pair) -> Verification:
-    first = overall(pair.reference, pair.ranks[0], 1)[GRADIENT]
-    if first > _GROSS_IF_NARROW:
+    first = coarse_gaps(pair.reference, pair.ranks[0], 1)[GRADIENT]
+    if first > _MAX_ROUNDING_16_BIT:
         raise NotComparable(
-            f"the runs cannot be compared, as their first gradients differ by {share(first)}.",
+            f"the runs cannot be compared, as their first gradients differ by {in_percent(first)}.",
             Cause(
                 "one process does not repeat itself",
                 "It differs about as much from a second run of its own. Seed every generator, "
@@ -325,20 +312,21 @@ def _rounding(pair: Pair) -> Verification:
         "initial weights change in their last digit, so a fault that small would not show. A "
         "lower learning rate makes the test sharper.",
     )
-    return replace(_wrong(earliest(pair.over), pair.gaps, cause), verdict="different")
+    return replace(_wrong(earliest(pair.mismatches), pair.gaps, cause), verdict="different")
 
 
 def _wrong(first: Sequence[Gap], gaps: Sequence[Gap], cause: Cause) -> Verification:
     gap = first[0]
     differing = len({each.name for each in first})
-    total = len({each.name for each in gaps if each.place[:2] == gap.place[:2]})
+    total = len({each.name for each in gaps if each.stage == gap.stage})
     what = "value" if gap.kind == BUFFER else gap.kind
+    verb = "differs" if differing == 1 else "differ"
     finite = math.isfinite(gap.size)
-    how = f"is off by {share(gap.size)}" if finite else "is not finite or has another shape"
+    how = f"is off by {in_percent(gap.size)}" if finite else "is not finite or has another shape"
     return Verification(
         "wrong",
-        f"the ranks leave one process {_when(gap)}. The {what} of {gap.name} {how} on rank "
-        f"{gap.rank}, and {differing} of {total} {gap.kind}s differ{'s' * (differing == 1)}.",
+        f"the ranks leave one process {gap.when}. The {what} of {gap.name} {how} on rank "
+        f"{gap.rank}, and {differing} of {total} {gap.kind}s {verb}.",
         *cause,
         step=gap.step,
         parameter=gap.name,
@@ -347,7 +335,9 @@ def _wrong(first: Sequence[Gap], gaps: Sequence[Gap], cause: Cause) -> Verificat
     )
 
 
-def _made_up_for(gap: Gap, reference: Trace, ranks: Sequence[Trace], slack: float) -> bool:
+def _optimizer_compensates(
+    gap: Gap, reference: Trace, ranks: Sequence[Trace], slack: float
+) -> bool:
     """Whether right updates excuse this gradient. Under Adam they do not excuse a wrong scale.
 
     SGD can make up for a summed gradient with its learning rate, and some optimizers all-reduce.
@@ -356,8 +346,8 @@ def _made_up_for(gap: Gap, reference: Trace, ranks: Sequence[Trace], slack: floa
     expected = theirs.gradients[gap.name]
     held = [state.gradients.get(gap.name, 0 * expected) for state in states]
     if all(trace.only_sgd for trace in ranks):
-        expected = theirs.rates[gap.name] * expected
-        held = [s.rates.get(gap.name, 0) * each for s, each in zip(states, held, strict=True)]
+        expected = theirs.lr[gap.name] * expected
+        held = [s.lr.get(gap.name, 0) * each for s, each in zip(states, held, strict=True)]
     elif causes.same(held[0], held[-1], slack):
         return False
     return bool(expected.any()) and causes.same(np.mean(held, axis=0), expected, slack)

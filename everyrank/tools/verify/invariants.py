@@ -5,15 +5,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from everyrank.tools.recording.samples import training_epochs
+from everyrank.tools.recording.script import MAX_IDLE_STEPS
+from everyrank.tools.recording.traces import BATCH_NORM, DROPOUT, Cause, Fault, Trace
 from everyrank.tools.verify import causes
-from everyrank.tools.verify.gaps import START, UPDATE, earliest, measure, share
-from everyrank.tools.verify.samples import training_epochs
-from everyrank.tools.verify.traces import BATCH_NORM, DROPOUT, Cause, Fault, Trace
+from everyrank.tools.verify.gaps import START, UPDATE, earliest, in_percent, measure
 
 #: Replicas are the same to the last bit, unless a kernel is not deterministic.
-_DRIFT = 1e-3
-#: After so many steps, an optimizer that has not stepped is taken never to.
-PATIENCE = 20
+_MAX_DRIFT = 1e-3
 #: With fewer indices, two shuffles could agree by chance.
 _ENOUGH_INDICES = 8
 
@@ -29,8 +28,8 @@ class Findings:
 Check = Callable[[Sequence[Trace], Findings], Fault | None]
 
 
-def hold(ranks: Sequence[Trace], checks: Sequence[Check]) -> Findings:
-    """Up to the first fault."""
+def run_checks(ranks: Sequence[Trace], checks: Sequence[Check]) -> Findings:
+    """They stop at the first fault."""
     findings = Findings(notes=sorted(set().union(*(trace.notes for trace in ranks))))
     for check in checks:
         if fault := check(ranks, findings):
@@ -85,9 +84,9 @@ def rates_agree(ranks: Sequence[Trace], findings: Findings) -> Fault | None:
     if any(trace.split_by_hand for trace in ranks):
         return None
     for step in _steps(ranks):
-        first = ranks[0].states[step].rates
+        first = ranks[0].states[step].lr
         for rank, trace in enumerate(ranks):
-            for name, rate in trace.states[step].rates.items():
+            for name, rate in trace.states[step].lr.items():
                 if not np.isclose(rate, first.get(name, rate), rtol=1e-9, atol=0):
                     cause = Cause(
                         "the ranks disagree on the learning rate",
@@ -105,7 +104,7 @@ def rates_agree(ranks: Sequence[Trace], findings: Findings) -> Fault | None:
 
 def replicas_agree(ranks: Sequence[Trace], findings: Findings) -> Fault | None:
     gaps = [gap for gap in measure(ranks[0], ranks) if gap.kind in (START, UPDATE)]
-    if not (apart := [gap for gap in gaps if gap.size > _DRIFT]):
+    if not (apart := [gap for gap in gaps if gap.size > _MAX_DRIFT]):
         if len(ranks[0].sharded) < len(ranks[0].shapes):
             findings.checked.append("the replicas stay identical")
         return None
@@ -113,13 +112,13 @@ def replicas_agree(ranks: Sequence[Trace], findings: Findings) -> Fault | None:
     first, other = (ranks[r].states[gap.step].gradients.get(gap.name) for r in (0, gap.rank))
     if gap.kind == START:
         cause = causes.OTHER_WEIGHTS
-    elif first is None or other is None or causes.same(other, first, _DRIFT):
+    elif first is None or other is None or causes.same(other, first, _MAX_DRIFT):
         cause = Cause(
             "the ranks' copies drift apart",
             "They had the same gradient. Look for an optimizer that differs between the ranks, "
             "and for code that changes the weights on some ranks only.",
         )
-    elif ranks[0].tensor_parallel_only and DROPOUT in ranks[0].seen:
+    elif ranks[0].tensor_parallel_only and DROPOUT in ranks[0].noise_sources:
         cause = Cause(
             "the ranks' copies drift apart",
             "Ranks that compute the same activations, as tensor-parallel ranks do, must draw the "
@@ -127,10 +126,9 @@ def replicas_agree(ranks: Sequence[Trace], findings: Findings) -> Fault | None:
         )
     else:
         cause = causes.NOT_SYNCHRONISED
-    when = f"in step {gap.step}" if gap.step else "before the first step"
     summary = (
-        f"the ranks' copies differ {when}. The {gap.kind} of {gap.name} on rank {gap.rank} is off "
-        f"by {share(gap.size)} from that on rank 0."
+        f"the ranks' copies differ {gap.when}. The {gap.kind} of {gap.name} on rank {gap.rank} is "
+        f"off by {in_percent(gap.size)} from that on rank 0."
     )
     return Fault(summary, cause, gap.step, gap.name, gap.rank)
 
@@ -150,7 +148,7 @@ def copies_agree(ranks: Sequence[Trace], findings: Findings) -> Fault | None:
 def modes_agree(ranks: Sequence[Trace], findings: Findings) -> Fault | None:
     for step in () if any(trace.split_by_hand for trace in ranks) else _steps(ranks):
         for what in (DROPOUT, BATCH_NORM):
-            active = [what in trace.states[step].seen for trace in ranks]
+            active = [what in trace.states[step].noise_sources for trace in ranks]
             if any(active) and not all(active):
                 rank = active.index(False)
                 cause = Cause(
@@ -222,30 +220,30 @@ def epochs_differ(ranks: Sequence[Trace], findings: Findings) -> Fault | None:
 
 
 def parameters_are_updated(ranks: Sequence[Trace], findings: Findings) -> Fault | None:
-    still = {}
+    unchanged: list[str] = []
     for rank, trace in enumerate(ranks):
         start, *later = (state.weights for state in trace.states)
         for name in trace.shapes:
             moves = any(not np.array_equal(start.get(name, 0), now.get(name, 0)) for now in later)
             if name in trace.trainable and not moves:
-                still[name] = rank
-                if cause := _why_still(trace, name):
+                unchanged.append(name)
+                if cause := _why_unchanged(trace, name):
                     summary = f"{name} is trainable, and {trace.steps} steps leave it unchanged."
                     return Fault(summary, cause, 1, name, rank)
-    if still:
+    if unchanged:
         findings.notes.append(
-            f"{len(still)} trainable parameters did not change, such as {next(iter(still))}. They "
-            "had no gradient, or too small an update. That is right only if they are unused."
+            f"{len(set(unchanged))} trainable parameters did not change, such as {unchanged[0]}. "
+            "They had no gradient, or too small an update. That is right only if they are unused."
         )
     else:
         findings.checked.append("every trainable parameter is updated")
     return None
 
 
-def _why_still(trace: Trace, name: str) -> Cause | None:
+def _why_unchanged(trace: Trace, name: str) -> Cause | None:
     """``None`` if there may be a good reason."""
     steps = [state for state in trace.states if name in state.gradients]
-    if name in trace.passed_over and name not in trace.optimized:
+    if name in trace.never_stepped and name not in trace.optimized:
         if not any(
             gradient.any() for state in trace.states for gradient in state.gradients.values()
         ):
@@ -255,9 +253,9 @@ def _why_still(trace: Trace, name: str) -> Cause | None:
             "It has a gradient that nothing applies. Give it to the optimizer, after the last "
             "change to the model. If it is meant to stay, call requires_grad_(False) on it.",
         )
-    if name in trace.passed_over:
+    if name in trace.never_stepped:
         never = Cause("an optimizer never steps", "Call step() on each of your optimizers.")
-        return never if trace.ended or trace.steps >= PATIENCE else None
+        return never if trace.ended or trace.steps >= MAX_IDLE_STEPS else None
     if not steps:
         return None
     if not any(state.gradients[name].any() for state in steps):
@@ -273,7 +271,7 @@ def _why_still(trace: Trace, name: str) -> Cause | None:
                 "It is cut off by detach() or by a collective that autograd does not follow, or "
                 "zero_grad() comes between backward() and step().",
             )
-    elif name in trace.narrow and 0 < steps[-1].rates[name] <= steps[0].rates[name]:
+    elif name in trace.low_precision and 0 < steps[-1].lr[name] <= steps[0].lr[name]:
         return Cause(
             "updates are lost to rounding",
             "The weight is kept in 16 bits, and the update is smaller than their last digit. Keep "

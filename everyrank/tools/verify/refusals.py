@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from everyrank.errors import BadInput
-from everyrank.tools.verify.gaps import length
+from everyrank.tools.recording.samples import Samples, global_batch
+from everyrank.tools.recording.traces import Cause, Trace
+from everyrank.tools.verify.gaps import l2_norm
 from everyrank.tools.verify.report import NotComparable
-from everyrank.tools.verify.samples import Samples, global_batch
-from everyrank.tools.verify.traces import Cause, Trace
 
 OTHER_SAMPLES = "other samples in the global batch"
 
@@ -17,7 +17,7 @@ OTHER_SAMPLES = "other samples in the global batch"
 def require_training(reference: Trace, condition: str) -> None:
     for step, state in enumerate(reference.states):
         for name, value in [*state.gradients.items(), *state.weights.items()]:
-            if not math.isfinite(length(value)):
+            if not math.isfinite(l2_norm(value)):
                 raise BadInput(
                     f"one process{condition} reaches NaN or infinity in step {step}, at {name}. "
                     "Check the batch and the loss, or lower the learning rate."
@@ -42,7 +42,9 @@ def require_same_reach(live: Trace, frozen: Trace, names: str) -> None:
     """A parameter that freezing cuts off from the loss would pass, whatever the ranks do to it."""
     for name in live.shapes:
         before, after = (
-            any(length(s.gradients[name]) > least * s.norm for s in t.states if name in s.gradients)
+            any(
+                l2_norm(s.gradients[name]) > least * s.norm for s in t.states if name in s.gradients
+            )
             for t, least in ((live, 1e-9), (frozen, 0))
         )
         if before and not after:

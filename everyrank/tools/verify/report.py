@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from everyrank.errors import BadInput
-from everyrank.tools.verify.traces import Cause
+from everyrank.tools.recording.traces import Cause
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The two ways in, a script and the user's functions, each from its first run to its verdict."""
+"""From the first run to the verdict: once for the user's functions, and once for a script."""
 
 from dataclasses import replace
 
@@ -6,105 +6,109 @@ import numpy as np
 import torch
 
 from everyrank.errors import BadInput, RankFailure
+from everyrank.tools.recording.arithmetic import Mode
+from everyrank.tools.recording.traces import FLOAT32, Cause, Fault, assemble
 from everyrank.tools.verify import causes, invariants, refusals
-from everyrank.tools.verify.arithmetic import Mode
-from everyrank.tools.verify.comparison import Pair, Subject, Trial
+from everyrank.tools.verify.comparison import Comparison, Pair
+from everyrank.tools.verify.functions import Functions
 from everyrank.tools.verify.gaps import START, measure
 from everyrank.tools.verify.report import NotComparable, Verification
-from everyrank.tools.verify.traces import FLOAT32, Cause, Fault, assemble
+from everyrank.tools.verify.script.running import Script
 
 AS_WRITTEN = Mode()
 
 
-def _of_a_fault(fault: Fault) -> Verification:
+def _report_of(fault: Fault) -> Verification:
     summary, cause, step, parameter, rank = fault
     return Verification("wrong", summary, *cause, step=step, parameter=parameter, rank=rank)
 
 
 @np.errstate(all="ignore")
-def judge_functions(subject: Subject, tolerance: float) -> Verification:
+def judge_functions(functions: Functions, tolerance: float) -> Verification:
     __tracebackhide__ = True
-    trial = Trial(subject, tolerance)
-    written = trial.pair(_nearest_that_runs(trial))
-    findings = invariants.hold(written.ranks, invariants.OF_FUNCTIONS)
+    comparison = Comparison(functions, tolerance)
+    written = comparison.pair(_first_mode_that_runs(comparison))
+    findings = invariants.run_checks(written.ranks, invariants.OF_FUNCTIONS)
     fault = findings.fault
     try:
-        report = trial.compare(written)
+        report = comparison.compare(written)
     except NotComparable:
         if fault is None:
             raise
-        report = _of_a_fault(fault)
+        report = _report_of(fault)
     if fault and report:
-        report = replace(_of_a_fault(fault), differences=report.differences)
+        report = replace(_report_of(fault), differences=report.differences)
     elif fault and written.ranks[fault.rank or 0].faults:  # it was seen, and need not be inferred
         report = replace(report, cause=fault.cause.name, advice=fault.cause.advice)
-    return replace(report, notes=(*trial.notes, *findings.notes))
+    return replace(report, notes=(*comparison.notes, *findings.notes))
 
 
-def _nearest_that_runs(trial: Trial) -> Mode:
+def _first_mode_that_runs(comparison: Comparison) -> Mode:
     """As written, unless that needs the cast to float64, as with a NumPy array's float64 rows."""
     wide = Mode(torch.float64)
     try:
-        trace = trial.reference(AS_WRITTEN)
+        trace = comparison.reference(AS_WRITTEN)
     except RankFailure as error:
         try:
-            trial.reference(wide)
+            comparison.reference(wide)
         except RankFailure:
             raise error from None
-        trial.notes.append(f"Only float64 was judged. As written, {str(error).splitlines()[0]}")
+        comparison.notes.append(
+            f"Only float64 was judged. As written, {str(error).splitlines()[0]}"
+        )
         return wide
     if invariants.values_are_finite([trace], invariants.Findings()):
-        refusals.require_training(trial.reference(wide), "")
-        trial.notes.append("Only float64 was judged. As written, one process reaches NaN.")
+        refusals.require_training(comparison.reference(wide), "")
+        comparison.notes.append("Only float64 was judged. As written, one process reaches NaN.")
         return wide
     return AS_WRITTEN
 
 
 @np.errstate(all="ignore")
-def judge_script(subject: Subject, steps: int, has_reference: bool) -> tuple[Verification, bool]:
-    """The report, and whether it answers what was asked: false if the runs cannot be compared."""
-    trial = Trial(subject, 1e-6, steps)
-    ranks = trial.ranks(AS_WRITTEN)
-    findings = invariants.hold(ranks, invariants.OF_SCRIPTS)
-    answered = True
+def judge_script(script: Script, has_reference: bool) -> tuple[Verification, bool]:
+    """The report, and false if a comparison was asked for and the runs cannot be compared."""
+    comparison = Comparison(script, 1e-6, script.recording.steps)
+    ranks = comparison.ranks(AS_WRITTEN)
+    findings = invariants.run_checks(ranks, invariants.OF_SCRIPTS)
+    comparable = True
     if findings.fault:
-        report = _of_a_fault(findings.fault)
+        report = _report_of(findings.fault)
     elif has_reference:
         try:
-            report = _compare_script(trial)
+            report = _compare_script(comparison)
         except NotComparable as error:
-            report, answered = error.report, False
-        if report and answered:
+            report, comparable = error.report, False
+        if report and comparable:
             findings.checked.append("the weights, gradients and updates against one process")
     else:
         report = Verification(
             "consistent",
-            f"{subject.nproc} ranks show no fault in {ranks[0].steps} steps. Nothing was compared "
+            f"{script.nproc} ranks show no fault in {ranks[0].steps} steps. Nothing was compared "
             "with one process, so the gradients may still be wrong: pass --reference for that.",
         )
-    notes = (*trial.notes, *findings.notes)
-    return replace(report, checked=tuple(findings.checked), notes=notes), answered
+    notes = (*comparison.notes, *findings.notes)
+    return replace(report, checked=tuple(findings.checked), notes=notes), comparable
 
 
-def _compare_script(trial: Trial) -> Verification:
-    if not trial.reference(AS_WRITTEN).steps:
+def _compare_script(comparison: Comparison) -> Verification:
+    if not comparison.reference(AS_WRITTEN).steps:
         raise BadInput("with the --reference flags, the script took no optimizer step.")
-    written = trial.pair(AS_WRITTEN)
+    written = comparison.pair(AS_WRITTEN)
     refusals.require_training(written.reference, "")
-    if any(gap.kind == START for gap in written.over):
-        _require_same_start(trial, written)
-        return trial.judge(written)
-    if not written.over and written.precision <= FLOAT32:
-        return trial.judge(written)
+    if any(gap.kind == START for gap in written.mismatches):
+        _require_same_start(comparison, written)
+        return comparison.judge(written)
+    if not written.mismatches and written.precision <= FLOAT32:
+        return comparison.judge(written)
     alone, together = refusals.batches(written.reference, written.ranks, 1)
-    if written.other_batch == 1 and len(alone.rows) != len(together.rows):
+    if written.first_other_batch == 1 and len(alone.rows) != len(together.rows):
         raise refusals.other_samples(written.reference, written.ranks, 1)
-    return trial.compare(written)
+    return comparison.compare(written)
 
 
-def _require_same_start(trial: Trial, written: Pair) -> None:
+def _require_same_start(comparison: Comparison, written: Pair) -> None:
     """Other initial weights are a fault only if the script means to start from the same ones."""
-    again = trial.subject.ranks(AS_WRITTEN)
+    again = comparison.subject.ranks(AS_WRITTEN)
     assemble(again)
     summary = "the runs cannot be compared, as they start from other weights."
     gaps = [gap for gap in measure(written.ranks[0], again[:1]) if gap.kind == START]

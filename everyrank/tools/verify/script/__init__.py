@@ -1,1 +1,1 @@
-"""`everyrank verify SCRIPT`: the same trial, on a script that knows nothing of it."""
+"""`everyrank verify SCRIPT`: the same comparison, on a script that knows nothing of it."""

@@ -5,7 +5,6 @@ import dataclasses
 import json
 import shlex
 import sys
-import tempfile
 from pathlib import Path
 
 from everyrank import flags
@@ -13,11 +12,12 @@ from everyrank.errors import BadInput, RankFailure
 from everyrank.launch import devices, environ
 from everyrank.launch.output import Tolerant
 from everyrank.tools import guard
+from everyrank.tools.job import scratch_folder
+from everyrank.tools.recording.script import Recording
 from everyrank.tools.verify import verdicts
 from everyrank.tools.verify.api import MAX_RANKS
 from everyrank.tools.verify.batches import MAX_STEPS
 from everyrank.tools.verify.report import Verification
-from everyrank.tools.verify.script import stopping
 from everyrank.tools.verify.script.running import Script
 
 DEFAULT_STEPS = 5
@@ -28,7 +28,7 @@ def main(argv: list[str]) -> int:
     out, args = Tolerant(sys.stdout), None
     try:
         args = _parse(argv)
-        report, answered = verify_script(args)
+        report, comparable = verify_script(args)
     except (BadInput, RankFailure) as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         if args and args.json:
@@ -38,7 +38,7 @@ def main(argv: list[str]) -> int:
     fields = dataclasses.asdict(dataclasses.replace(report, differences=()))
     del fields["differences"]
     print(json.dumps(fields) if args.json else report, file=out, flush=True)
-    return 2 if not answered else int(not report)
+    return 2 if not comparable else int(not report)
 
 
 def verify_script(args: argparse.Namespace) -> tuple[Verification, bool]:
@@ -50,28 +50,24 @@ def verify_script(args: argparse.Namespace) -> tuple[Verification, bool]:
         file=sys.stderr if args.json else Tolerant(sys.stdout),
         flush=True,
     )
-    with (
-        tempfile.TemporaryDirectory(prefix="everyrank-") as scratch,
-        stopping.ending_all_when_interrupted(Path(scratch)),
-    ):
+    recording = Recording(args.steps or DEFAULT_STEPS, ignore=args.ignore, may_go_on=not args.steps)
+    with scratch_folder() as scratch:
         script = Script(
             argv=[args.script, *args.flags],
             reference_flags=args.reference or (),
             nproc=args.nproc,
-            steps=args.steps or DEFAULT_STEPS,
-            may_go_on=args.steps is None,
+            recording=recording,
             device_type=placement.device_type,
-            ignore=args.ignore,
             timeout=args.timeout,
             show_output=args.show_output,
-            scratch=Path(scratch),
+            scratch=scratch,
         )
-        report, answered = verdicts.judge_script(script, script.steps, args.reference is not None)
-    notes = (*report.notes, *guard.describe(run.changes for run in script.runs))
-    return dataclasses.replace(report, notes=notes), answered
+        report, comparable = verdicts.judge_script(script, args.reference is not None)
+    notes = (*report.notes, *guard.describe(script.changes))
+    return dataclasses.replace(report, notes=notes), comparable
 
 
-def _words(text: str) -> list[str]:
+def _split_flags(text: str) -> list[str]:
     try:
         return shlex.split(text)
     except ValueError as error:
@@ -93,7 +89,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     )
     add(
         "--reference",
-        type=_words,
+        type=_split_flags,
         metavar="FLAGS",
         help="also run it on one rank with these flags appended, and compare the two. They must "
         "give one rank the batch of all the ranks together. Write it with an equals sign",

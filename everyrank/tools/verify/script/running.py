@@ -1,141 +1,86 @@
-"""Running a script as torchrun would, and saying how it failed if it did."""
+"""Running the user's script for a comparison, and saying how it failed if it did."""
 
-import io
-import pickle
 import re
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
-from dataclasses import dataclass, field
-from datetime import timedelta
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
 
 from everyrank.errors import BadInput, RankFailure
-from everyrank.launch import local
 from everyrank.tools.guard import Changes, Guard
-from everyrank.tools.verify.arithmetic import Mode
-from everyrank.tools.verify.launching import without_our_frames
-from everyrank.tools.verify.script import stopping, worker
-from everyrank.tools.verify.sketches import Sketches
-from everyrank.tools.verify.traces import Trace
+from everyrank.tools.job import Job
+from everyrank.tools.recording.arithmetic import Mode
+from everyrank.tools.recording.script import Recording
+from everyrank.tools.recording.sketches import Sketches
+from everyrank.tools.recording.traces import Trace
 
 _LINES_SHOWN = 15
 
 
-@dataclass(frozen=True)
-class ScriptRun:
-    """One start of the script, with what it saved."""
-
-    nproc: int
-    mode: Mode
-    changes: Changes
-
-
 @dataclass
 class Script:
-    """A script and its flags, as the subject of a trial."""
+    """A script and its flags, as the subject of a comparison."""
 
     argv: Sequence[str]
     reference_flags: Sequence[str]
     nproc: int
-    steps: int
-    may_go_on: bool
+    recording: Recording
     device_type: str
-    ignore: Sequence[str]
     timeout: float
     show_output: bool
     #: An empty folder. What the runs save lasts as long as it does.
     scratch: Path
-    #: Those that did not fail, in their order.
-    runs: list[ScriptRun] = field(default_factory=list)
-    _starts: int = 0
-    _has_loader: bool = False
-    _said: str = ""
-    is_script: ClassVar[bool] = True
+    #: What each run that did not fail has saved and deleted, in their order.
+    changes: list[Changes] = field(default_factory=list)
+    _jobs: list[Job] = field(default_factory=list)
     batch_is_cut: ClassVar[bool] = False
 
     def ranks(self, mode: Mode) -> list[Trace]:
-        traces = self._launch(self.argv, self.nproc, mode)
-        self._has_loader = any(epoch.backward_passes for epoch in traces[0].epochs)
+        traces, job = self._run(self.argv, self.nproc, mode), self._jobs[-1]
+        has_loader = any(epoch.backward_passes for epoch in traces[0].epochs)
+        # Only the first run may go past its steps: the later ones are only compared.
+        self.recording = replace(self.recording, may_go_on=False, has_loader=has_loader)
         leader = max(traces, key=lambda trace: trace.steps)
         for trace in traces:
             if trace.steps < leader.steps and trace.backward_passes < leader.backward_passes:
-                raise RankFailure(f"the ranks did not keep in step.\n\n{_where(traces)}")
-        if not leader.steps and not (leader.ended and leader.optimizers and leader.backward_passes):
+                raise RankFailure(f"the ranks did not keep in step.\n\n{_where(job, traces)}")
+        forgot_to_step = leader.ended and leader.built_optimizer and leader.backward_passes
+        if not leader.steps and not forgot_to_step:  # which is a fault, and gets a verdict
             raise BadInput(
                 f"{self.argv[0]} took no step of a torch.optim optimizer in "
                 f"{leader.backward_passes} backward passes, so there is nothing to verify."
-                + self._quoted(self._said)
+                + self._quoted(_last_output(job, rank=0))
             )
         return traces
 
     def reference(self, mode: Mode) -> Trace:
-        return self._launch([*self.argv, *self.reference_flags], 1, mode)[0]
+        return self._run([*self.argv, *self.reference_flags], 1, mode)[0]
 
     def gradients_of_parts(self, mode: Mode, step: int) -> list[Sketches]:
         return []
 
-    def _variables(self, rank: int, nproc: int) -> dict[str, str]:
-        """The rest of torchrun's. Lightning knows its launcher by the run's id."""
-        variables = {
-            "GROUP_RANK": "0",
-            "GROUP_WORLD_SIZE": "1",
-            "ROLE_NAME": "default",
-            "ROLE_RANK": str(rank),
-            "ROLE_WORLD_SIZE": str(nproc),
-            "TORCHELASTIC_MAX_RESTARTS": "0",
-            "TORCHELASTIC_RESTART_COUNT": "0",
-            "TORCHELASTIC_RUN_ID": "verify",
-        }
-        if self.device_type == "cpu":  # or Accelerate and the Trainer would each train alone
-            variables["ACCELERATE_USE_CPU"] = "true"
-        return variables
-
-    def _launch(self, argv: Sequence[str], nproc: int, mode: Mode) -> list[Trace]:
-        self._starts += 1
-        (folder := self.scratch / f"run{self._starts}").mkdir()
-        order = worker.Order(
-            argv=argv,
-            mode=mode,
-            steps=self.steps,
-            may_go_on=self.may_go_on and self._starts == 1,
-            has_loader=self._has_loader,
-            ignore=self.ignore,
-            timeout=self.timeout,
-            folder=folder,
-            guard=Guard.create(folder / "guard", direct=[folder]),
-        )
+    def _run(self, argv: Sequence[str], nproc: int, mode: Mode) -> list[Trace]:
+        recording = replace(self.recording, mode=mode)
+        output = sys.stderr if self.show_output else None
+        folder = self.scratch / f"run{len(self._jobs)}"
+        guard = Guard.create(folder / "guard", direct=[folder])
+        self._jobs.append(job := Job(folder, guard, nproc, self.timeout, self.device_type))
         try:
-            with redirect_stdout(sys.stderr if self.show_output else io.StringIO()):
-                returned = local.launch(
-                    worker.run,
-                    (order,),
-                    nproc=nproc,
-                    device_type=self.device_type,
-                    timeout=timedelta(seconds=2 * self.timeout),
-                    logs=folder,
-                    rank_variables=lambda rank: self._variables(rank, nproc),
-                    separate=True,
-                )
+            traces = job.run_script(argv, recording.observe, output)
         except RankFailure as error:
-            raise self._explained(error, nproc, folder) from None
-        traces = [pickle.loads(rank.pickled) for rank in returned]
-        self._said = _last_output(folder, rank=0)
-        if (folder / stopping.TIMED_OUT).exists():
+            raise self._explained(error, job) from None
+        if job.timed_out():
             raise RankFailure(
                 f"the script made no backward pass for {self.timeout:g} s. If it is only slow, "
-                f"raise --timeout.\n\n{_where(traces)}"
+                f"raise --timeout.\n\n{_where(job, traces)}"
             )
-        self.runs.append(ScriptRun(nproc, mode, order.guard.changes()))
+        self.changes.append(guard.changes())
         return traces
 
-    def _explained(self, error: RankFailure, nproc: int, folder: Path) -> Exception:
-        if isinstance(error.raised, BadInput):
-            return error.raised
-        message = without_our_frames(str(error))
-        output = _last_output(folder, min(error.ranks, default=0))
-        side = "with the --reference flags, on one rank, " if nproc == 1 else ""
+    def _explained(self, error: RankFailure, job: Job) -> Exception:
+        message, output = str(error), _last_output(job, min(error.ranks, default=0))
+        side = "with the --reference flags, on one rank, " if job.nproc == 1 else ""
         if re.match(r"rank \d+ raised SystemExit: 2\n", message):  # as argparse does
             return BadInput(f"{side}{self.argv[0]} refused its flags:\n{output}")
         message += self._quoted(output)
@@ -150,15 +95,13 @@ class Script:
         return f"\n\nIts last output:\n{output}" if output and not self.show_output else ""
 
 
-def _last_output(folder: Path, rank: int) -> str:
-    log = (folder / f"rank{rank}.log").read_text("utf-8", "replace")
-    return "\n".join(log.splitlines()[-_LINES_SHOWN:])
+def _last_output(job: Job, rank: int) -> str:
+    return "\n".join(job.output(rank).splitlines()[-_LINES_SHOWN:])
 
 
-def _where(traces: Sequence[Trace]) -> str:
+def _where(job: Job, traces: Sequence[Trace]) -> str:
     places = []
     for rank, trace in enumerate(traces):
-        stack = without_our_frames(trace.stack.rpartition('"<frozen runpy>"')[2].partition("\n")[2])
-        where = "had ended." if trace.ended else f"was at:\n{stack}"
+        where = "had ended." if trace.ended else f"was at:\n{job.stack(rank)}"
         places.append(f"After {trace.steps} steps, rank {rank} {where}")
     return "\n\n".join(places)

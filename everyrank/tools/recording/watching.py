@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from everyrank.tools.verify.activity import Activity
-from everyrank.tools.verify.arithmetic import Arithmetic, Mode
-from everyrank.tools.verify.loop import Loop
-from everyrank.tools.verify.operators import Operators
-from everyrank.tools.verify.recorder import Recorder
-from everyrank.tools.verify.traces import Trace
+from everyrank.tools.recording.activity import Activity
+from everyrank.tools.recording.arithmetic import Arithmetic, Mode
+from everyrank.tools.recording.loop import Loop
+from everyrank.tools.recording.operators import Operators
+from everyrank.tools.recording.recorder import Recorder
+from everyrank.tools.recording.traces import Trace
 
 
 class Watch:
@@ -21,7 +21,7 @@ class Watch:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """What is entered later comes first, so the operators are seen as they were changed."""
+        """Dispatch modes run last to first, so ``operators`` sees what ``arithmetic`` made."""
         with (
             self.activity.watching(),
             self.recorder.watching(),

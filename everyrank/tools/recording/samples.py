@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from everyrank.tools.verify.sketches import local
+from everyrank.tools.recording.sketches import local_shard
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         if value.ndim and value.layout == torch.strided and not value.is_nested:
-            yield local(value.detach())
+            yield local_shard(value.detach())
     elif isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item)

@@ -18,9 +18,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from everyrank.tools.verify.activity import Activity, unobserved
-from everyrank.tools.verify.sketches import Piece, Sketches, local, piece, sketch
-from everyrank.tools.verify.traces import FLOAT32, Precision, State, Trace
+from everyrank.tools.recording.activity import Activity, unobserved
+from everyrank.tools.recording.sketches import Piece, Sketches, local_shard, piece, sketch
+from everyrank.tools.recording.traces import FLOAT32, Precision, State, Trace
 
 _WRAPPERS = {"module", "_orig_mod", "_checkpoint_wrapped_module"}
 _WRAPPERS |= {"_forward_module", "_original_module"}  # Lightning Fabric's
@@ -33,10 +33,10 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def has_values(tensor: Tensor | None) -> bool:
-    return tensor is not None and bool(local(tensor).to_dense().any())
+    return tensor is not None and bool(local_shard(tensor).to_dense().any())
 
 
-def walk(
+def with_plain_prefixes(
     module: nn.Module, prefix: str, plain: Mapping[nn.Module, str], done: set[nn.Module]
 ) -> Iterator[tuple[str, nn.Module]]:
     """Each module with its prefix in the plain model, whatever has been wrapped around it."""
@@ -45,7 +45,8 @@ def walk(
         prefix = plain.get(module, prefix)
         yield prefix, module
         for name, child in module.named_children():
-            yield from walk(child, prefix if name in _WRAPPERS else f"{prefix}{name}.", plain, done)
+            inner = prefix if name in _WRAPPERS else f"{prefix}{name}."
+            yield from with_plain_prefixes(child, inner, plain, done)
 
 
 class Recorder:
@@ -65,8 +66,8 @@ class Recorder:
         self._received = False
         self._ever_received: set[str] = set()
 
-    def wanted(self, name: str) -> bool:
-        return not any(fnmatchcase(name, pattern) for pattern in self._ignore)
+    def _ignores(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self._ignore)
 
     def names_in(self, optimizer: Optimizer) -> dict[str, Tensor]:
         held = set(parameters_of(optimizer))
@@ -83,13 +84,13 @@ class Recorder:
             for own, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
         }
         everything.update(loose or {})
-        self.parameters = held = {name: p for name, p in everything.items() if self.wanted(name)}
+        self.parameters = held = {n: p for n, p in everything.items() if not self._ignores(n)}
         first: dict[Tensor, str] = {}
         trace.shapes = {name: tuple(p.shape) for name, p in held.items()}
         trace.tied_to = {name: first.setdefault(p, name) for name, p in held.items()}
         trace.trainable = {name for name, p in held.items() if p.requires_grad}
         precisions = {name: Precision.of(held[name].dtype) for name in trace.trainable}
-        trace.narrow = {name for name, precision in precisions.items() if precision > FLOAT32}
+        trace.low_precision = {name for name in precisions if precisions[name] > FLOAT32}
         trace.precision = max([trace.precision, *precisions.values()])
         trace.sharded = {
             name
@@ -106,22 +107,24 @@ class Recorder:
 
     def record_start(self, with_buffers: bool) -> None:
         start = State()
-        self._record_model(start, {"caches", "buffers"} if with_buffers else {"caches"})
+        self._record_model(start, persistent=with_buffers, non_persistent=True)
         self.trace.states.append(start)
 
     def close_step(self) -> None:
         state, self.trace.current = self.trace.current, State()
-        self._record_model(state, {"buffers"})
+        self._record_model(state, persistent=True, non_persistent=False)
         self.trace.states.append(state)
 
-    def _record_model(self, state: State, kinds: set[str]) -> None:
+    def _record_model(self, state: State, persistent: bool, non_persistent: bool) -> None:
         with unobserved():
             for name, parameter in self.parameters.items():
                 state.add("weights", name, piece(parameter))
             for prefix, module in self.modules:
                 for own, buffer in module.named_buffers(recurse=False):
-                    kind = "caches" if own in module._non_persistent_buffers_set else "buffers"
-                    if kind in kinds and self.wanted(prefix + own) and not buffer.is_meta:
+                    is_saved = own not in module._non_persistent_buffers_set
+                    kind = "buffers" if is_saved else "non_persistent"
+                    wanted = persistent if is_saved else non_persistent
+                    if wanted and not self._ignores(prefix + own) and not buffer.is_meta:
                         finite = buffer.to_dense().nan_to_num(0.5, 1e30, -1e30)  # as a mask's
                         state.add(kind, prefix + own, piece(finite))
 
@@ -136,9 +139,9 @@ class Recorder:
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         self._depth += 1
         closure = kwargs.get("closure") or next(filter(callable, args[1:]), None)
-        if self._depth > 1 or (closure is None and _is_no_step(optimizer)):
+        if self._depth > 1 or (closure is None and _is_skipped_step(optimizer)):
             return None
-        self._tell(self.on_step, optimizer)
+        self._notify(self.on_step, optimizer)
         if closure is None:
             return self._receive(optimizer)
 
@@ -155,16 +158,16 @@ class Recorder:
         self._depth -= 1
         if not self._depth and self._received:
             self._received = False
-            self._tell(self.on_update, optimizer)
+            self._notify(self.on_update, optimizer)
 
-    def _tell(self, listeners: list[Listener], optimizer: Optimizer) -> None:
+    def _notify(self, listeners: list[Listener], optimizer: Optimizer) -> None:
         with unobserved():
             for listener in listeners:
                 listener(optimizer)
 
     def _receive(self, optimizer: Optimizer) -> None:
         self._received = True
-        self._tell([*self.on_gradients, self._record_gradients], optimizer)
+        self._notify([*self.on_gradients, self._record_gradients], optimizer)
 
     def _record_gradients(self, optimizer: Optimizer) -> None:
         trace, state = self.trace, self.trace.current
@@ -173,22 +176,23 @@ class Recorder:
         divisor = 1.0 if scale is None else float(scale)
         rates = {p: group.get("lr") for group in optimizer.param_groups for p in group["params"]}
         for name, parameter in self.names_in(optimizer).items():
-            if name not in state.rates:
-                state.rates[name] = float(rates[parameter] or 0)
+            if name not in state.lr:
+                state.lr[name] = float(rates[parameter] or 0)
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 mine = piece(gradient)
                 state.add("gradients", name, Piece(mine.values / divisor, mine.ranks))
                 if trace.tied_to[name] == name:
-                    norm = float(torch.linalg.vector_norm(local(gradient).to_dense())) / divisor
+                    shard = local_shard(gradient).to_dense()
+                    norm = float(torch.linalg.vector_norm(shard)) / divisor
                     state.add("squares", name, Piece(np.array(norm * norm), mine.ranks))
         trace.optimized |= {n for each in self._activity.optimizers for n in self.names_in(each)}
-        self._ever_received |= state.rates.keys()
-        trace.passed_over |= {
+        self._ever_received |= state.lr.keys()
+        trace.never_stepped |= {
             name
-            for name in trace.trainable - self._ever_received - trace.passed_over
+            for name in trace.trainable - self._ever_received - trace.never_stepped
             if has_values(self.parameters[name].grad)
         }
-        trace.passed_over -= self._ever_received
+        trace.never_stepped -= self._ever_received
 
     def gradients_of(self, loss: Tensor) -> Sketches:
         trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
@@ -199,7 +203,7 @@ class Recorder:
             return {name: sketch(p.grad) for name, p in trained.items() if p.grad is not None}
 
 
-def _is_no_step(optimizer: Optimizer) -> bool:
+def _is_skipped_step(optimizer: Optimizer) -> bool:
     """A fused step that a GradScaler cancels, or one that only makes the state for a checkpoint."""
     with unobserved():
         if getattr(optimizer, "found_inf", 0):

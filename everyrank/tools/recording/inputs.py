@@ -11,9 +11,9 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from everyrank.tools.verify.activity import unobserved, wrap
-from everyrank.tools.verify.samples import Epoch, tensors_in
-from everyrank.tools.verify.watching import Watch
+from everyrank.tools.recording.activity import unobserved, wrap
+from everyrank.tools.recording.samples import Epoch, tensors_in
+from everyrank.tools.recording.watching import Watch
 
 _INDICES_KEPT = 1000
 
@@ -24,7 +24,7 @@ def _is_positions(tensor: Tensor) -> bool:
     )
 
 
-class Feeding:
+class Inputs:
     def __init__(self, watch: Watch) -> None:
         self.trace, self.activity = watch.trace, watch.activity
         #: The first layer to finish, whichever wrappers stand around it.
@@ -58,6 +58,7 @@ class Feeding:
                     samples.note_first_input(given)
 
     def _begin_epoch(self, original: Any, loader: DataLoader[Any]) -> Any:
+        self.activity.in_loop |= self.trace.built_optimizer
         sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
         shuffles = isinstance(sampler, DistributedSampler) and sampler.shuffle
         epoch = Epoch(None, sampler.seed + sampler.epoch if shuffles else None)

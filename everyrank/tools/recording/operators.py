@@ -13,11 +13,11 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from everyrank.tools.verify.activity import Activity, unobserved, wrap
-from everyrank.tools.verify.arithmetic import DRAWS, MASKS, rate_argument
-from everyrank.tools.verify.balancing import balancing_terms
-from everyrank.tools.verify.samples import tensors_in
-from everyrank.tools.verify.traces import (
+from everyrank.tools.recording.activity import Activity, unobserved, wrap
+from everyrank.tools.recording.arithmetic import DRAWS, MASKS, rate_argument
+from everyrank.tools.recording.balancing import balancing_terms
+from everyrank.tools.recording.samples import tensors_in
+from everyrank.tools.recording.traces import (
     BALANCING,
     BATCH_NORM,
     DROPOUT,
@@ -128,7 +128,7 @@ class Operators(TorchDispatchMode):
                 summary = f"{first} and {second} were one tensor before to_empty(), and are two."
                 self.trace.add_fault(summary, UNTIED, second)
         if balancing_terms(losses):
-            self.trace.current.seen.add(BALANCING)
+            self.trace.current.noise_sources.add(BALANCING)
 
     def _note_collective(self, op: Any, args: Any) -> None:
         trace, activity, name = self.trace, self.activity, op.overloadpacket.__name__.strip("_")
@@ -147,14 +147,14 @@ class Operators(TorchDispatchMode):
         if not activity.computing:
             trace.initialised_in_shards |= bool(args) and isinstance(args[0], DTensor)
             if trace.backward_passes and name in MASKS | DRAWS and not kwargs.get("generator"):
-                trace.current.seen.add(NOISE)
+                trace.current.noise_sources.add(NOISE)
         elif (rate := _dropout_rate(op, name, args)) is None:
             if name in DRAWS:
-                trace.current.seen.add(NOISE)
+                trace.current.noise_sources.add(NOISE)
             else:
                 trace.unfrozen.add(f"torch's {name.strip('_')}")
         elif rate:
-            trace.current.seen.add(DROPOUT)
+            trace.current.noise_sources.add(DROPOUT)
             trace.dropout_rates.add(round(rate, 6))
             state = _generator_state(args)
             if not activity.in_backward:
@@ -190,7 +190,7 @@ class Operators(TorchDispatchMode):
     def _batch_norm(self, original: Any, x: Tensor, *rest: Any) -> Tensor:
         """The operator below it also serves InstanceNorm, which treats each sample by itself."""
         if rest[4]:  # training
-            self.trace.current.seen.add(BATCH_NORM)
+            self.trace.current.noise_sources.add(BATCH_NORM)
             layer = self.activity.layer(x.shape[1])
             if layer not in self.trace.statistics:
                 with unobserved():

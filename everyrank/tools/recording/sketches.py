@@ -24,14 +24,14 @@ class Piece:
     ranks: tuple[int, ...] = ()
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def sketch(tensor: Tensor) -> np.ndarray:
     """A small tensor's values, or fixed random sums of a large one's, in which every value counts.
 
-    It is linear and about keeps lengths, so sums, ratios and distances can be read from sketches.
+    It is linear and nearly keeps norms, so sums, ratios and distances can be read from sketches.
     """
     tensor = tensor.detach().to_dense()
     flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten()
@@ -55,11 +55,11 @@ def piece(tensor: Tensor) -> Piece:
     mesh, shard = tensor.device_mesh, tensor.to_local().detach()
     layout = [Replicate() if each.is_partial() else each for each in tensor.placements]
     kind = torch.int32 if tensor.numel() < 2**31 else torch.int64
-    everywhere = torch.arange(tensor.numel(), dtype=kind, device=shard.device).view(tensor.shape)
-    places = distribute_tensor(everywhere, mesh, layout, src_data_rank=None).to_local()
-    del everywhere
+    all_indices = torch.arange(tensor.numel(), dtype=kind, device=shard.device).view(tensor.shape)
+    indices = distribute_tensor(all_indices, mesh, layout, src_data_rank=None).to_local()
+    del all_indices
     whole = shard.new_zeros(tensor.numel())
-    whole[places.to(shard.device).flatten()] = shard.flatten()
+    whole[indices.to(shard.device).flatten()] = shard.flatten()
     values = sketch(whole)
     holders: list[int | slice] = []
     for axis, placement in enumerate(tensor.placements):

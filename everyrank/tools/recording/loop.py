@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from everyrank.tools.verify.activity import Activity, unobserved, wrap
-from everyrank.tools.verify.recorder import Recorder, has_values
-from everyrank.tools.verify.sketches import local
-from everyrank.tools.verify.traces import Cause
+from everyrank.tools.recording.activity import Activity, unobserved, wrap
+from everyrank.tools.recording.recorder import Recorder, has_values
+from everyrank.tools.recording.sketches import local_shard
+from everyrank.tools.recording.traces import Cause
 
 NOT_CLEARED = Cause(
     "the last step's gradient is still there", "Call zero_grad() once in every step."
@@ -52,7 +52,7 @@ class Loop:
         self._added_to_clipped = False
         #: For each optimizer, one gradient of its last step, until that is seen cleared.
         self._stale: dict[Optimizer, tuple[str, Tensor, int]] = {}
-        self._progress: dict[str, tuple[bool, float]] = {}
+        self._optimizer_state: dict[str, tuple[bool, float]] = {}
         activity.on_backward.append(self._before_backward)
         recorder.on_gradients.append(self._before_update)
         recorder.on_update.append(self._after_update)
@@ -117,7 +117,7 @@ class Loop:
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         original(parameters, max_norm, total_norm, foreach)
         with unobserved():
-            if float(local(total_norm)) > max_norm:
+            if float(local_shard(total_norm)) > max_norm:
                 # A limit that was multiplied by the scale is right too.
                 self._clipped_scaled = self._scale is not None and max_norm < self._scale / 100
                 self._clipped = next(((p.grad, p) for p in parameters if p.grad is not None), None)
@@ -148,8 +148,8 @@ class Loop:
             if self.trace.backward_passes > passes and self._is_still_there(name, gradient):
                 add_fault(f"the gradient of {name} was not cleared.", NOT_CLEARED, name)
         for name, parameter in held.items():
-            had_moments, count = self._progress.get(name, (False, 0))
-            has_moments, count_now = _progress(optimizer, parameter)
+            had_moments, count = self._optimizer_state.get(name, (False, 0))
+            has_moments, count_now = _state_of(optimizer, parameter)
             if (had_moments and not has_moments) or count_now < count:
                 add_fault(f"the optimizer's state for {name} starts again.", LOST_STATE, name)
                 break
@@ -158,7 +158,7 @@ class Loop:
         self._scale, self._clipped = None, None
         self._clipped_scaled = self._added_to_clipped = False
         held = self.recorder.names_in(optimizer)
-        self._progress |= {name: _progress(optimizer, p) for name, p in held.items()}
+        self._optimizer_state |= {name: _state_of(optimizer, p) for name, p in held.items()}
         # The smallest, since holding on to it keeps its memory.
         for name, parameter in sorted(held.items(), key=lambda item: item[1].numel()):
             if parameter.grad is not None and has_values(parameter.grad):
@@ -166,9 +166,9 @@ class Loop:
                 break
 
 
-def _progress(optimizer: Optimizer, parameter: Tensor) -> tuple[bool, float]:
-    """Whether it remembers anything of that parameter, and for how many steps it has."""
+def _state_of(optimizer: Optimizer, parameter: Tensor) -> tuple[bool, float]:
+    """Whether the optimizer has moments for that parameter, and its count of steps."""
     state = optimizer.state.get(parameter, {})
-    tensors = [local(value) for value in state.values() if isinstance(value, Tensor)]
+    tensors = [local_shard(value) for value in state.values() if isinstance(value, Tensor)]
     moments = any(type(each) is Tensor and each.ndim > 0 and has_values(each) for each in tensors)
     return moments, float(state.get("step", 0))

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 from unittest import mock
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -35,7 +35,8 @@ class Activity:
     def __init__(self) -> None:
         #: The modules whose forward passes are running, the innermost last.
         self.modules: list[nn.Module] = []
-        self.optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
+        #: The keys are the live optimizers, in the order in which they were built.
+        self.optimizers: WeakKeyDictionary[torch.optim.Optimizer, None] = WeakKeyDictionary()
         #: Whether a step function is running. A script has none.
         self.in_step = False
         #: Whether a script has reached its training loop.
@@ -45,7 +46,7 @@ class Activity:
         #: Called with the loss, or the losses, as a backward pass begins.
         self.on_backward: list[Callable[[Any], None]] = []
         self._backward_depth = 0
-        self._numbers: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
+        self._indices: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 
     @property
     def in_backward(self) -> bool:
@@ -60,12 +61,13 @@ class Activity:
         """As opposed to setting up, or loading data."""
         return self.in_step or bool(self.modules) or self.in_backward
 
-    def number(self, module: nn.Module) -> int:
+    def module_index(self, module: nn.Module) -> int:
         """The same in every process, if they all ask for their modules in one order."""
-        return self._numbers.setdefault(module, len(self._numbers))
+        return self._indices.setdefault(module, len(self._indices))
 
     def layer(self, width: int) -> tuple[int, int]:
-        return self.number(self.modules[-1]) if self.modules else -1, width
+        """A key for the layer that is running, by which other processes know it too."""
+        return self.module_index(self.modules[-1]) if self.modules else -1, width
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -85,7 +87,7 @@ class Activity:
             self.modules.pop()
 
     def _add_group(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        self.optimizers.add(optimizer)
+        self.optimizers[optimizer] = None
         original(optimizer, *args, **kwargs)
 
     def _backward(self, original: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:

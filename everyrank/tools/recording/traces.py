@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from everyrank.tools.verify.samples import Epoch, Samples
-from everyrank.tools.verify.sketches import Piece, Sketches, assembled
+from everyrank.tools.recording.samples import Epoch, Samples
+from everyrank.tools.recording.sketches import Piece, Sketches, assembled
 
 BATCH_NORM, DROPOUT, NOISE, BALANCING = "BatchNorm", "dropout", "random numbers", "a balancing loss"
 
-#: The mean and the variance of each BatchNorm's first batch, by its module's number and its width.
+#: The mean and the variance of each BatchNorm's first batch, by its module's index and its width.
 Statistics = dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]]
 
 
@@ -32,7 +32,7 @@ class Fault(NamedTuple):
 
 
 class Precision(NamedTuple):
-    """Of two, the greater is the coarser."""
+    """A float type. They compare by epsilon, so float16 > float32."""
 
     epsilon: float
     name: str
@@ -55,7 +55,7 @@ class State:
     #: As the optimizers received them. Empty if none stepped.
     gradients: Sketches = field(default_factory=dict)
     #: The buffers that a state dict leaves out. Only the start has them.
-    caches: Sketches = field(default_factory=dict)
+    non_persistent: Sketches = field(default_factory=dict)
     #: Each gradient's sum of squares.
     squares: Sketches = field(default_factory=dict)
     #: The fields above as this rank recorded them, until :func:`assemble` has filled those.
@@ -64,11 +64,11 @@ class State:
     norm: float = 0.0
     local_norm: float = 0.0
     #: Each parameter's learning rate.
-    rates: dict[str, float] = field(default_factory=dict)
+    lr: dict[str, float] = field(default_factory=dict)
     #: The counts by which the step divided a summed loss.
     divisors: list[float] = field(default_factory=list)
     #: Which of BATCH_NORM, DROPOUT, NOISE and BALANCING the step used.
-    seen: set[str] = field(default_factory=set)
+    noise_sources: set[str] = field(default_factory=set)
     samples: Samples = field(default_factory=Samples)
 
     def add(self, kind: str, name: str, piece: Piece) -> None:
@@ -94,7 +94,7 @@ class Trace:
     #: The parameters that are DTensors with a shard on each rank.
     sharded: set[str] = field(default_factory=set)
     #: Those that are kept in 16 bits or fewer.
-    narrow: set[str] = field(default_factory=set)
+    low_precision: set[str] = field(default_factory=set)
     #: Those of the layer that the samples enter.
     first_layer: set[str] = field(default_factory=set)
     tensor_parallel_only: bool = False
@@ -103,17 +103,18 @@ class Trace:
 
     # The optimizers.
     only_sgd: bool = True
-    optimizers: int = 0
-    #: The parameters that any of them holds, and those that had a gradient which none received.
+    built_optimizer: bool = False
+    #: The parameters that some optimizer holds.
     optimized: set[str] = field(default_factory=set)
-    passed_over: set[str] = field(default_factory=set)
+    #: Those that have had a gradient, and that no optimizer has stepped.
+    never_stepped: set[str] = field(default_factory=set)
 
     # The arithmetic.
     precision: Precision = FLOAT64
     #: The sources of random numbers that the steps used and that no constant can stand in for.
     unfrozen: set[str] = field(default_factory=set)
     dropout_rates: set[float] = field(default_factory=set)
-    #: Stands for the generator's state at the first dropout.
+    #: A checksum of the generator's state at the first dropout.
     first_mask: int | None = None
     statistics: Statistics = field(default_factory=dict)
     synchronised_batch_norm: bool = False
@@ -130,17 +131,16 @@ class Trace:
     backward_passes: int = 0
     checkpoint_cuts_graph: bool = False
     epochs: list[Epoch] = field(default_factory=list)
-    #: Whether a script came to its end by itself, and where it was if it did not.
+    #: Whether a script came to its end by itself.
     ended: bool = False
-    stack: str = ""
 
     @property
     def steps(self) -> int:
         return max(0, len(self.states) - 1)
 
     @property
-    def seen(self) -> set[str]:
-        return set().union(*(state.seen for state in self.states))
+    def noise_sources(self) -> set[str]:
+        return set().union(*(state.noise_sources for state in self.states))
 
     @property
     def split_by_hand(self) -> bool:

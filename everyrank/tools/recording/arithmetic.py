@@ -15,10 +15,10 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from everyrank.tools.verify.activity import Activity, unobserved, wrap
-from everyrank.tools.verify.balancing import balancing_terms
-from everyrank.tools.verify.sketches import local
-from everyrank.tools.verify.traces import BALANCING, BATCH_NORM, DROPOUT, NOISE, Statistics
+from everyrank.tools.recording.activity import Activity, unobserved, wrap
+from everyrank.tools.recording.balancing import balancing_terms
+from everyrank.tools.recording.sketches import local_shard
+from everyrank.tools.recording.traces import BALANCING, BATCH_NORM, DROPOUT, NOISE, Statistics
 
 MASKS = {"bernoulli", "bernoulli_", "native_dropout"}
 DRAWS = {"rand", "rand_like", "uniform_", "randint", "randint_like", "randperm"}
@@ -34,7 +34,7 @@ class Mode:
     #: Which of BATCH_NORM, DROPOUT, NOISE and BALANCING are frozen.
     frozen: frozenset[str] = frozenset()
     #: The share by which the initial weights are disturbed, to see what rounding can do.
-    nudge: float = 0
+    perturbation: float = 0
     #: What a frozen BatchNorm uses. With 0 and 1, a deep network's gradients would vanish.
     statistics: Statistics = field(default_factory=dict, compare=False)
 
@@ -93,8 +93,8 @@ class Arithmetic(TorchDispatchMode):
                 changes.enter_context(wrap(torch, "batch_norm", self._batch_norm))
             if BALANCING in self.mode.frozen:
                 self.activity.on_backward.append(_drop_balancing)
-            if self.mode.nudge:
-                changes.enter_context(wrap(torch.optim.Optimizer, "add_param_group", self._nudge))
+            if self.mode.perturbation:
+                changes.enter_context(wrap(torch.optim.Optimizer, "add_param_group", self._perturb))
             yield
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -156,20 +156,20 @@ class Arithmetic(TorchDispatchMode):
     def _batch_norm(
         self, original: Any, x: Tensor, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any
     ) -> Tensor:
-        training, *rest_of_them = rest
+        training, *options = rest
         if training:
             plain = (torch.zeros(x.shape[1]), torch.ones(x.shape[1]))
             fixed = self.mode.statistics.get(self.activity.layer(x.shape[1]), plain)
             like = next(each for each in (mean, weight, x) if each is not None)
             mean, var = (each.to(like) for each in fixed)
-        return original(x, weight, bias, mean, var, False, *rest_of_them)
+        return original(x, weight, bias, mean, var, False, *options)
 
-    def _nudge(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    def _perturb(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         with unobserved():
-            for weight in map(local, optimizer.param_groups[-1]["params"]):
+            for weight in map(local_shard, optimizer.param_groups[-1]["params"]):
                 noise = torch.randn(weight.shape, generator=self._generator).to(weight)
-                weight.addcmul_(weight, noise, value=self.mode.nudge)
+                weight.addcmul_(weight, noise, value=self.mode.perturbation)
 
 
 def _drop_balancing(losses: Any) -> None:

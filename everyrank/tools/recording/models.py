@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from everyrank.errors import BadInput
-from everyrank.tools.verify.recorder import parameters_of, walk
+from everyrank.tools.recording.recorder import parameters_of, with_plain_prefixes
 
 _FLATTENING = {"FullyShardedDataParallel", "DeepSpeedEngine"}
 
@@ -27,20 +27,20 @@ def find(
     roots = [m for m in everything if m not in inner and next(m.parameters(), None) is not None]
     order = {p: n for n, p in enumerate(p for each in optimizers for p in parameters_of(each))}
 
-    def first_place(root: nn.Module) -> int:
+    def first_index(root: nn.Module) -> int:
         return min(order.get(parameter, len(order)) for parameter in root.parameters())
 
-    trained = [root for root in roots if first_place(root) < len(order)]
+    trained = [root for root in roots if first_index(root) < len(order)]
     # An optimizer may hold copies of the weights, or tensors that the model no longer has.
     trained = trained or [root for root in roots if any(m in called for m in root.modules())]
-    trained.sort(key=lambda root: (first_place(root), -len(list(root.modules()))))
+    trained.sort(key=lambda root: (first_index(root), -len(list(root.modules()))))
     modules: list[tuple[str, nn.Module]] = []
     done: set[nn.Module] = set()
     held: set[Tensor] = set()
     for root in trained:
         if not held.issuperset(root.parameters()):
             held.update(root.parameters())
-            modules += walk(root, _prefix(root, modules), {}, done)
+            modules += with_plain_prefixes(root, _prefix(root, modules), {}, done)
     if kinds := {type(module).__name__ for _, module in modules} & _FLATTENING:
         raise BadInput(
             f"the script uses {min(kinds)}, whose flat shards verify cannot put together. It "
@@ -54,6 +54,8 @@ def _prefix(root: nn.Module, earlier: Sequence[tuple[str, nn.Module]]) -> str:
     """None for the first model. A further one goes by its class, inside any wrapper."""
     if not earlier:
         return ""
-    plain = [module for prefix, module in walk(root, "", {}, set()) if not prefix][-1]
+    plain = [module for prefix, module in with_plain_prefixes(root, "", {}, set()) if not prefix][
+        -1
+    ]
     name, taken = type(plain).__name__, {prefix for prefix, _ in earlier}
     return next(p for n in range(1, 10**6) if (p := f"{name}{n if n > 1 else ''}.") not in taken)
