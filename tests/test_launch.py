@@ -63,21 +63,22 @@ def test_results_and_output_come_in_rank_order(can_fork, tmp_path, capsys, monke
     assert capsys.readouterr().out.splitlines()[1:] == ["[rank 0] héllo", "[rank 1] héllo"]
 
 
-def test_the_ranks_share_the_cores(tmp_path, monkeypatch):
+def test_cpu_ranks_share_the_cores_and_see_no_gpu(tmp_path, monkeypatch):
     monkeypatch.setattr("everyrank.launch.devices.cores", lambda: 7)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert start(tmp_path).launch(lambda: torch.get_num_threads()) == [2, 2, 2]
-
-
-def test_a_cpu_run_hides_the_gpus(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    assert start(tmp_path, 1).launch(lambda: os.environ["CUDA_VISIBLE_DEVICES"]) == ["-1"]
+
+    def worker():
+        return torch.get_num_threads(), os.environ["CUDA_VISIBLE_DEVICES"]
+
+    assert start(tmp_path).launch(worker) == [(2, "-1")] * 3
 
 
-def test_a_rank_that_raises_leads_the_message(tmp_path):
-    message = failure(start(tmp_path), lambda: {}["the real cause"])
+def test_a_rank_that_raises_leads_the_message_and_the_next_launch_works(tmp_path):
+    message = failure(run := start(tmp_path), lambda: {}["the real cause"])
     assert message.startswith("rank 1 raised KeyError: 'the real cause'")
     assert "Connection" not in message
+    assert run.launch(summing(run)) == [3, 3, 3]
 
 
 @pytest.mark.skipif(not POSIX, reason="Windows has no signals")
@@ -101,12 +102,6 @@ def test_a_hung_rank_is_named_with_its_line(tmp_path):
 
 def test_a_rank_that_skips_a_collective_is_named(tmp_path):
     assert "did it skip a collective?" in failure(start(tmp_path), lambda: "skip")
-
-
-def test_a_launch_works_after_a_failed_one(tmp_path):
-    run = start(tmp_path)
-    failure(run, lambda: 1 / 0)
-    assert run.launch(summing(run)) == [3, 3, 3]
 
 
 def test_no_rank_leaves_while_a_neighbour_still_connects(tmp_path):
@@ -205,7 +200,12 @@ def test_several_runs_at_once_keep_apart(tmp_path):
     assert sorted(values) == [2, 4, 6]
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"] if POSIX else ["SIGTERM"])
+@pytest.mark.parametrize(
+    "name",
+    ["SIGINT", pytest.param("SIGTERM", marks=pytest.mark.full), "SIGKILL"]
+    if POSIX
+    else ["SIGTERM"],
+)
 def test_a_stopped_launcher_leaves_no_rank_behind(name, tmp_path):
     path = program(tmp_path, "time.sleep(600)")
     with processes.started(sys.executable, path, "--out", tmp_path) as launcher:

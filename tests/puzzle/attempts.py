@@ -34,7 +34,7 @@ class Attempt:
 
 #: For each puzzle as given: the one check that fails, and what its detail must match.
 AS_GIVEN = {
-    "early_hang": (FINISHES, r"(?s)hangs.*Rank 0 is at.*dist.reduce.*Ranks 1, 2, 3 .*backward"),
+    "early_hang": (FINISHES, r"(?s)hangs.*Rank 0 is at.*dist.reduce.*Ranks 1-3 .*backward"),
     "slow_learner": (WEIGHTS, "after step 1:"),
     "lone_crash": (FINISHES, r"^rank [1-3] raised RuntimeError: Expected to have finished reduc"),
     "odd_accuracy": (OUTPUT, "held-out loss"),

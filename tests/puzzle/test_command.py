@@ -95,9 +95,9 @@ def test_bad_input(words, message, tmp_path, monkeypatch, capsys):
     assert not (tmp_path / "new").exists()
 
 
-@pytest.mark.parametrize("unbuffered", ["", "1"])
 @pytest.mark.parametrize(
-    "words", [["list"], ["--help"], ["puzzle"], ["plan", "llama3-8b", "--gpus", "8"]]
+    ("words", "unbuffered"),
+    [(["list"], ""), (["--help"], "1"), (["puzzle"], "1"), (["plan", "llama3-8b", "--gpus=8"], "")],
 )
 def test_a_command_survives_head(words, unbuffered):
     reader, writer = os.pipe()

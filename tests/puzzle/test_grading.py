@@ -16,12 +16,8 @@ NAMES = [puzzle.name for puzzle in catalog.puzzles()]
 EACH = [pytest.param(name, marks=() if name == QUICK else pytest.mark.full) for name in NAMES]
 
 
-def cases(attempts):
-    quick = next(attempt for attempt in attempts if attempt.puzzle == QUICK)
-    return [
-        pytest.param(a, id=f"{a.puzzle}: {a.idea}", marks=() if a is quick else pytest.mark.full)
-        for a in attempts
-    ]
+def attempt_id(attempt):
+    return f"{attempt.puzzle}: {attempt.idea}"
 
 
 @pytest.fixture
@@ -58,13 +54,17 @@ def test_its_solution_passes(name, failures):
     assert failures(name, catalog.find(name).solution()) == {}
 
 
-@pytest.mark.parametrize("attempt", cases(LAZY))
+@pytest.mark.full
+@pytest.mark.rotates(4)
+@pytest.mark.parametrize("attempt", LAZY, ids=attempt_id)
 def test_a_lazy_fix_fails(attempt, failures):
     failed = failures(attempt.puzzle, attempt.source())
     assert tuple(failed) == attempt.fails, failed
 
 
-@pytest.mark.parametrize("attempt", cases(RIGHT))
+@pytest.mark.full
+@pytest.mark.rotates(2)
+@pytest.mark.parametrize("attempt", RIGHT, ids=attempt_id)
 def test_another_right_fix_passes(attempt, failures):
     assert failures(attempt.puzzle, attempt.source()) == {}
 
@@ -76,6 +76,7 @@ def test_every_puzzle_has_attempts_that_still_apply():
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize(
     "name", [p.name for p in catalog.puzzles() if "worse" in p.report + p.symptom]
 )
@@ -86,6 +87,13 @@ def test_a_report_of_a_worse_loss_is_true(name):
         for how in ((4, puzzle.rules.jobs), (1, [()]))
     )
     assert four > 1.15 * one
+
+
+def test_each_rank_has_its_own_hash_seed_as_under_torchrun(tmp_path):
+    """Or a fix that depends on the order of a set of strings would pass here alone."""
+    (script := tmp_path / "train.py").write_text("print(hash('label'))")
+    (job,) = running.run(script, catalog.RANKS, [()])
+    assert len(set(job.output.split())) == catalog.RANKS, job.output
 
 
 @pytest.mark.full
@@ -114,12 +122,13 @@ def test_waiting_for_a_slow_rank_is_no_hang(failures):
 
 @pytest.mark.full
 def test_a_loop_that_never_ends_is_stopped(failures, monkeypatch):
-    monkeypatch.setattr(running, "PATIENCE", 3)
+    monkeypatch.setattr(running, "TIMEOUT", 3)
     source = "import time, torch\nwhile True:\n    time.sleep(0.05), torch.ones(1)\n"
     assert "no backward pass" in failures(QUICK, source)[grading.FINISHES]
 
 
 @pytest.mark.full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("name", NAMES)
 def test_the_solution_runs_under_torchrun(name, tmp_path):
     """And prints what it printed under the grader, whose watching must change nothing."""

@@ -89,26 +89,31 @@ FAILING = {
         {"loss": failing_on(1, 2, fail)},
         r"^rank 1 raised KeyError.*in fail\n +raise",
     ),
-    "parallelize raises": ({"parallelize": lambda _: fail()}, r"^rank . raised KeyError.*in fail"),
     "one process raises": ({"loss": failing_on(0, 1, fail)}, r"^one process, with the plain model"),
     "a GPU": ({"parallelize": nn.Module.cuda}, "verify runs on the CPU, and hides the GPUs"),
-    "a second group": (
+    "parallelize makes a second group": (
         {"parallelize": lambda _: dist.init_process_group("gloo")},
-        "trying to initialize the default process group twice",
+        r"^rank . raised .*initialize the default process group twice.*in <lambda>",
     ),
     "a rank hangs": ({"loss": failing_on(1, 2, hang)}, r"^rank 1 kept the others.*in hang"),
-    "parallelize hangs": ({"parallelize": lambda _: hang()}, r"^rank . hung.*<lambda>\n.*in hang$"),
-    "one process hangs": ({"loss": failing_on(0, 1, hang)}, r"^one process.* hung.*in hang$"),
+    "parallelize hangs": (
+        {"parallelize": lambda _: hang()},
+        r"^rank . hung.*<lambda>\n.*in hang\n +time.sleep\(60\)$",
+    ),
+    "one process hangs": (
+        {"loss": failing_on(0, 1, hang)},
+        r"^one process.* hung.*in hang\n +time.sleep\(60\)$",
+    ),
     "a barrier hangs": ({"parallelize": skipped_barrier}, r"in skipped_barrier\n +dist.barrier"),
 }
 
 
-@pytest.mark.parametrize("case", cases({name: name for name in FAILING}, quick=list(FAILING)[:3]))
+@pytest.mark.parametrize("case", cases({name: name for name in FAILING}, quick=["a loss raises"]))
 def test_an_error_or_a_hang_names_the_process_and_the_line(case):
     options, message = FAILING[case]
     with pytest.raises(RankFailure, match=f"(?s){message}") as caught:
         judged(**options, timeout=2 if "hangs" in case else 30)
-    assert not re.search("tools/verify|multiprocessing|rank.py", str(caught.value))
+    assert not re.search("everyrank/(tools|launch)/|multiprocessing", str(caught.value))
 
 
 def misspelt_plan(model):

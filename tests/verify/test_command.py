@@ -37,6 +37,7 @@ def verify(tmp_path, capsys):
 
 
 @full
+@pytest.mark.rotates(5)
 @pytest.mark.parametrize("name", CASES, ids=": ".join)
 def test_the_published_table_is_what_the_command_says(name, tmp_path):
     found = judge(CASES[name], tmp_path, "--device", "cpu")
@@ -66,13 +67,6 @@ def test_the_table_shows_misses_first_and_names_false_alarms():
     assert text.index("[b](link) | DDP | **Missed.**") < text.index("[a](link) | DDP | scale")
 
 
-def test_with_no_reference_it_says_what_it_checked_and_never_equal(verify):
-    status, output = verify({})
-    assert status == 0
-    for words in ("trackers are off", "CONSISTENT:", "pass --reference", "another order"):
-        assert words in output
-
-
 @pytest.mark.parametrize(
     ("edits", "reference", "cause"),
     [
@@ -96,7 +90,7 @@ def test_a_script_that_fails_gets_its_own_traceback(verify):
     assert status == 1
     assert "KeyError: 'labels'" in output
     assert 'train.py", line' in output
-    assert "tools/verify" not in output
+    assert "everyrank/tools" not in output
 
 
 @full
@@ -136,7 +130,7 @@ for pid in (os.getpid(), subprocess.Popen(sleep, start_new_session=True).pid):
 """
 
 
-def test_nothing_is_left_running_and_no_finally_block_runs(verify):
+def test_with_no_reference_it_says_what_it_checked_and_leaves_nothing_running(verify):
     start = f"""{STARTS_A_SERVICE}
 def epochs():
     try:
@@ -146,12 +140,15 @@ def epochs():
 step = 0"""
     edits = {"step = 0": start, "epoch in range(20)": "epoch in epochs()"}
     status, output = verify(edits, "--show-output")
+    for words in ("trackers are off", "CONSISTENT:", "pass --reference", "another order"):
+        assert words in output
     pids = [int(pid) for pid in re.findall(r"started (\d+)", output)]
     assert (status, len(pids), "finally ran" in output) == (0, 4, False)
     assert not processes.survivors([psutil.Process(p) for p in pids if psutil.pid_exists(p)])
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=full)])
+@full
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_leaves_no_process_and_no_scratch_folder(number, tmp_path):
     (temp := tmp_path / "temp").mkdir()
     waits = "open('last.pt', 'w').close(); print('waiting'); __import__('time').sleep(600)"

@@ -106,7 +106,6 @@ EQUAL = {
         "reference_step": stepping(clip=0.1),
         "nproc": 3,
     },
-    "tensor parallelism": {"parallelize": tp, "split": False},
     "FSDP2 and tensor parallelism": {
         "parallelize": on_two_axes,
         "nproc": 4,
@@ -160,15 +159,17 @@ EQUAL = {
 }
 
 
-@pytest.mark.parametrize("options", cases(EQUAL, quick=[next(iter(EQUAL)), "microbatches"]))
+@pytest.mark.parametrize("options", cases(EQUAL, quick=[next(iter(EQUAL))]))
 def test_correct_code_is_equal(options):
     report = judged(**options)
     assert report.verdict == "equal", str(report)
     assert len(report.differences) == 4
 
 
-def test_the_report_counts_the_sharded_parameters():
-    assert "with 3 of 4 parameters sharded" in judged(parallelize=tp, split=False).summary
+def test_tensor_parallelism_is_equal_and_the_report_counts_its_shards():
+    report = judged(parallelize=tp, split=False)
+    assert (report.verdict, len(report.differences)) == ("equal", 4), str(report)
+    assert "with 3 of 4 parameters sharded" in report.summary
 
 
 NOISY = {
@@ -213,16 +214,22 @@ NOISY = {
 
 
 @pytest.mark.parametrize("case", cases(NOISY, quick=["BatchNorm and dropout"]))
-def test_a_harmless_cause_is_named_and_excuses_no_fault(case):
+def test_a_harmless_cause_is_named(case):
     model, cause = case
     report = judged(model, check=True, optimizer=adam)
     assert (report.verdict, report.cause, report.step) == ("different", cause, 1), str(report)
+
+
+@pytest.mark.parametrize("noise", ["BatchNorm and dropout", pytest.param("noise", marks=full)])
+def test_a_harmless_cause_excuses_no_fault(noise):
+    model, cause = NOISY[noise]
     report = judged(model, step=stepping(scale=1.001), optimizer=adam)
     assert (report.verdict, report.cause) == ("wrong", "gradient 0.1% too large")
     assert " and ".join(report.frozen) == cause
 
 
 @full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("seed", range(20))
 def test_no_false_alarm(seed):
     def noisy():

@@ -141,7 +141,9 @@ WRONG = {
 }
 
 
-@pytest.mark.parametrize("case", cases(WRONG, quick=list(WRONG)[:3]))
+@pytest.mark.parametrize(
+    "case", cases(WRONG, quick=["a sum, which Adam hides", "a seed for each rank"])
+)
 def test_a_fault_is_traced_to_its_step_its_parameter_and_its_cause(case):
     options, (step, parameter, cause) = case
     report = judged(**options)

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from benchmarks.verify.case import Case, in_loop
-from everyrank.tools.verify.arithmetic import Mode
+from everyrank.tools.recording.arithmetic import Mode
+from everyrank.tools.recording.script import Recording
 from everyrank.tools.verify.script import cli
 from everyrank.tools.verify.script.running import Script
 from tests.guard.twins import project, snapshot
@@ -115,10 +116,10 @@ def test_each_run_reads_back_its_own_saves_and_the_report_names_them(mine, capsy
 def test_what_each_run_saved_is_kept_with_its_writers(mine, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("scratch")
     argv = [str(SAVING.write(mine))]
-    script = Script(argv, ["--batch-size", "16"], 2, 3, False, "cpu", (), 60, False, scratch)
+    script = Script(argv, ["--batch-size", "16"], 2, Recording(3), "cpu", 60, False, scratch)
     script.ranks(Mode())
     script.reference(Mode())
-    ranks, alone = (run.changes.saved for run in script.runs)
+    ranks, alone = (changes.saved for changes in script.changes)
     writers = {
         name: set(ranks[mine / name].ranks)
         for name in ("last.pt", "log.txt", "out/step-3/__1_0.distcp")
@@ -129,28 +130,25 @@ def test_what_each_run_saved_is_kept_with_its_writers(mine, tmp_path_factory):
 
 
 @full
-def test_the_trainer_rotates_its_checkpoints(mine, capsys):
+@pytest.mark.rotates(1)
+@pytest.mark.parametrize(
+    ("script", "edits", "note"),
+    [
+        ("with_trainer", TRAINER, "deleted out/checkpoint-0"),
+        ("with_lightning", LIGHTNING, "changed last.ckpt"),
+        ("with_accelerate", ACCELERATE, "deleted out/checkpoints/checkpoint_0"),
+    ],
+    ids=["Trainer", "Lightning", "Accelerate"],
+)
+def test_a_framework_replaces_its_checkpoints(script, edits, note, mine, capsys):
     for name in ("checkpoint-0", "checkpoint-5"):
         (mine / "out" / name).mkdir()
         (mine / "out" / name / "model.safetensors").write_text("real")
         os.utime(mine / "out" / name, (0, 0))
-    note = verify_unchanged(Case("", "with_trainer", TRAINER), mine, capsys)
-    assert "deleted out/checkpoint-0" in note
-
-
-@full
-def test_lightning_saves_and_logs(mine, capsys):
     (mine / "last.ckpt").write_text("real")
-    assert "changed last.ckpt" in verify_unchanged(
-        Case("", "with_lightning", LIGHTNING), mine, capsys
-    )
-
-
-@full
-def test_accelerate_rotates_its_checkpoints(mine, capsys):
-    (mine / "out/checkpoints/checkpoint_0").mkdir(parents=True)
-    note = verify_unchanged(Case("", "with_accelerate", ACCELERATE), mine, capsys)
-    assert "deleted out/checkpoints/checkpoint_0" in note
+    if script == "with_accelerate":
+        (mine / "out/checkpoints/checkpoint_0").mkdir(parents=True)
+    assert note in verify_unchanged(Case("", script, edits), mine, capsys)
 
 
 def test_the_function_guards_the_files_too(mine):

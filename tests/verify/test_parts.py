@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
+from everyrank.tools.recording.sketches import sketch
 from everyrank.tools.verify.batches import cut, own_copy
-from everyrank.tools.verify.sketches import sketch
 
 Pair = namedtuple("Pair", "x y")
 

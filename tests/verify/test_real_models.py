@@ -37,6 +37,15 @@ def gpt2():
     return GPT2LMHeadModel(GPT2Config(**tokens, n_embd=32, n_layer=2, n_head=4, n_positions=16))
 
 
+def qwen_moe(balanced):
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    sizes = {"vocab_size": 64, "hidden_size": 16, "moe_intermediate_size": 16, "head_dim": 8}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "output_router_logits": balanced}
+    return Qwen3MoeForCausalLM(Qwen3MoeConfig(**sizes, **heads, **experts))
+
+
 def texts(seed=0):
     tokens = torch.randint(64, (3, 6, 10), generator=torch.Generator().manual_seed(seed))
     return [{"input_ids": each, "labels": each} for each in tokens]
@@ -57,6 +66,7 @@ def llama_tp(model):
 
 
 @full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize(
     ("model", "options", "verdict"),
     [
@@ -65,10 +75,12 @@ def llama_tp(model):
         (partial(llama, attention_dropout=0.2), {"parallelize": fsdp}, "different"),
         (gpt2, {}, "different"),
         (gpt2, {"parallelize": unwrapped}, "wrong"),
+        (partial(qwen_moe, balanced=False), {"optimizer": None}, "equal"),
     ],
 )
 def test_on_transformers_models(model, options, verdict):
-    report = judged(model, own_loss, texts(), optimizer=adam, **options)
+    options = {"optimizer": adam} | options
+    report = judged(model, own_loss, texts(), **options)
     assert report.verdict == verdict, str(report)
 
 
@@ -85,15 +97,6 @@ def test_on_resnet18_under_tensor_parallelism():
 
 
 @full
-@pytest.mark.parametrize(("balanced", "verdict"), [(False, "equal"), (True, "different")])
-def test_a_stock_mixture_of_experts_gets_a_verdict(balanced, verdict):
-    def qwen():
-        from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
-
-        sizes = {"vocab_size": 64, "hidden_size": 16, "moe_intermediate_size": 16, "head_dim": 8}
-        heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
-        experts = {"num_experts": 4, "num_experts_per_tok": 2, "output_router_logits": balanced}
-        return Qwen3MoeForCausalLM(Qwen3MoeConfig(**sizes, **heads, **experts))
-
-    report = judged(qwen, own_loss, texts())
-    assert report.verdict == verdict, str(report)
+def test_a_stock_mixture_of_experts_differs_only_by_its_balancing_loss():
+    report = judged(partial(qwen_moe, balanced=True), own_loss, texts())
+    assert report.verdict == "different", str(report)

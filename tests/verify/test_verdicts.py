@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from everyrank import BadInput
 from everyrank.tools.verify import memory
-from everyrank.tools.verify.gaps import share
+from everyrank.tools.verify.gaps import in_percent
 from tests import processes
 from tests.verify.samples import Net, Through, adam, entropy, full, judged, stepping
 
@@ -116,7 +116,7 @@ def test_mixup_is_not_wrong():
     ("size", "words"), [(3e-5, "0.003%"), (0.5, "50%"), (99, "9,900%"), (1e99, "1e+99 times")]
 )
 def test_a_difference_of_any_size_takes_a_few_digits(size, words):
-    assert share(size).startswith(words)
+    assert in_percent(size).startswith(words)
 
 
 def test_a_model_that_cannot_fit_is_refused_while_it_is_built(monkeypatch):
