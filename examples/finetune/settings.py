@@ -111,10 +111,8 @@ GPU = replace(
     checkpoint_every=100,
 )
 PRESETS = {config.preset: config for config in (DEMO, CPU, GPU)}
-_EXPORT_FLAGS = {
-    *("--from-checkpoint", "--out", "--model", "--precision", "--shard-size", "--cache"),
-    *("--nproc", "--fsdp", "--offload", "--device", "--share-gpus", "--timeout"),
-}
+_EXPORT_FLAGS = {"--from-checkpoint", "--out", "--model", "--precision", "--shard-size", "--cache"}
+_LAUNCH_FLAGS = {"--nproc", "--fsdp", "--offload", "--device", "--share-gpus", "--timeout"}
 
 
 def parse(argv: Sequence[str]) -> Config:
@@ -123,8 +121,8 @@ def parse(argv: Sequence[str]) -> Config:
     given = {word.partition("=")[0] for word in argv if word.startswith("--")}
     if {"--steps", "--epochs"} <= given:
         raise BadInput("give --steps or --epochs, and not both.")
-    if config.from_checkpoint and (idle := sorted(given - _EXPORT_FLAGS)):
-        raise BadInput(f"--from-checkpoint trains nothing, so {idle[0]} would have no effect.")
+    if config.from_checkpoint and (unused := sorted(given - _EXPORT_FLAGS - _LAUNCH_FLAGS)):
+        raise BadInput(f"--from-checkpoint trains nothing, so {unused[0]} would have no effect.")
     return config
 
 

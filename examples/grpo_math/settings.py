@@ -17,6 +17,11 @@ from everyrank.launch import environ
 from everyrank.training import setting
 from meshes import SPLITTABLE, Layout
 
+_ROLLOUTS = ("trainer_mesh", "rollout_mesh", "placement", "engine", "server_flags", "rollout_batch")
+_REPORTING = ("eval_problems", "pass_k", "max_gap")
+#: A checkpoint's identity holds their effect on the problems.
+_INDIRECT = ("instruction", "max_prompt", "answer_list")
+
 
 def mesh(text: str) -> tuple[int, int]:
     sizes = [part.strip() for part in text.split(",")]
@@ -28,12 +33,7 @@ def mesh(text: str) -> tuple[int, int]:
 @dataclass(frozen=True, kw_only=True)
 class Config(training.Config):
     PATHS = (*training.Config.PATHS, "model", "reward", "server")
-    FREE = (
-        *training.Config.FREE,
-        *("trainer_mesh", "rollout_mesh", "placement", "engine", "server_flags", "rollout_batch"),
-        *("eval_problems", "pass_k", "max_gap"),
-        *("instruction", "max_prompt", "answer_list"),
-    )
+    FREE = (*training.Config.FREE, *_ROLLOUTS, *_REPORTING, *_INDIRECT)
 
     trainer_mesh: tuple[int, int] | None = setting(
         None,
