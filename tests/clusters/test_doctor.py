@@ -62,6 +62,7 @@ def drop_packets(source, target):
     namespaces.ip(f"-n {source.namespace} neighbour replace {neighbour}")
 
 
+@pytest.mark.full
 def test_a_healthy_cluster_has_no_failure_even_when_it_is_busy(nodes, tmp_path):
     with ExitStack() as cleanup:
         for _ in os.sched_getaffinity(0):

@@ -34,6 +34,7 @@ def test_two_agents_on_loopback(tmp_path):
     assert (record["status"], record["world_size"]) == ("passed", 4)
 
 
+@pytest.mark.full
 def test_two_network_namespaces(tmp_path):
     name = f"everyrank-{secrets.token_hex(3)}-"
 
