@@ -4,6 +4,13 @@ import pytest
 
 from everyrank import simulator
 from everyrank.launch import local, server
+from tests import processes
+
+
+@pytest.fixture(autouse=True)
+def _checkout_on_the_path(monkeypatch):
+    """``simulator.environment()`` starts from ``os.environ``, and some children import tests/."""
+    monkeypatch.setenv("PYTHONPATH", processes.ENV["PYTHONPATH"])
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.cuda
 FULL = pytest.mark.full
 V100 = {"gpus": 2, "capability": 70}, "no kernels for GPU 0"
 OLD_DRIVER = {"gpus": 2, "driver": 12040}, "driver is too old: it supports CUDA 12.4"
-MACHINES = [pytest.param(*V100, id="V100"), pytest.param(*OLD_DRIVER, id="old driver")]
+MACHINES = [pytest.param(*V100, id="V100"), pytest.param(*OLD_DRIVER, id="old driver", marks=FULL)]
 REMEDY = "torch==2.14.1+cu126"
 
 AUTO_AND_CUDA = """
@@ -32,12 +32,11 @@ def test_auto_and_cuda_name_the_cause_and_the_build_that_works(machine, cause):
     assert refusal.startswith("error: --device cuda") and cause in refusal and REMEDY in refusal
 
 
+@FULL
 @pytest.mark.parametrize(
     ("device", "status", "machine", "cause"),
-    [
-        pytest.param("auto", "warning", *V100, id="V100"),
-        pytest.param("cuda", "failure", *OLD_DRIVER, id="old driver", marks=FULL),
-    ],
+    [("auto", "warning", *V100), ("cuda", "failure", *OLD_DRIVER)],
+    ids=["V100", "old driver"],
 )
 def test_the_doctor_names_them_too(device, status, machine, cause):
     command = ["-m", "everyrank", "doctor", "--device", device, "--nproc", 1, "--json"]
@@ -78,7 +77,7 @@ with mock.patch("everyrank.training.folder.claim", side_effect=InterruptedError)
                 ("grpo_math", "", "8 ranks on cuda over nccl"),
             ],
         ),
-        (
+        pytest.param(
             1,
             [
                 ("language_model", "", "1 rank on cuda over nccl"),
@@ -86,6 +85,7 @@ with mock.patch("everyrank.training.folder.claim", side_effect=InterruptedError)
                 ("image_classifier", "", "1 rank on cuda over nccl"),
                 ("grpo_math", "", "1 rank on cuda over nccl"),
             ],
+            marks=FULL,
         ),
     ],
     ids=["8 GPUs", "1 GPU"],

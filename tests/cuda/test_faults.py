@@ -17,8 +17,8 @@ SEND_FIRST = """    total, other = torch.tensor(mine, device=device), 1 - dist.g
 """
 
 
-def mistake(name, old, new, error):
-    return pytest.param(Break(name, old, new, fails=()), error, id=name)
+def mistake(name, old, new, error, marks=pytest.mark.full):
+    return pytest.param(Break(name, old, new, fails=()), error, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(
@@ -29,6 +29,7 @@ def mistake(name, old, new, error):
             "labels.to(logits.device)",
             "labels",
             "Expected all tensors to be on the same device",
+            marks=(),
         ),
         mistake(
             "a collective on the CPU",
@@ -53,6 +54,7 @@ def mistake(name, old, new, error):
             "    dist.all_reduce(total)\n",
             "    dist.broadcast(total, 0) if dist.get_rank() else dist.all_reduce(total)\n",
             "(?is)broadcast.*allreduce|allreduce.*broadcast",
+            marks=(),
         ),
         mistake("both send first", TOTAL, SEND_FIRST, "timeout"),
     ],
@@ -63,7 +65,9 @@ def test_a_mistake_in_the_ddp_lesson_fails(broken, error, tmp_path, capfd):
     assert re.search(error, f"{caught.value}\n{capfd.readouterr().out}")
 
 
-@pytest.mark.parametrize("ranks", [3, pytest.param(4, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.rotates(1)
+@pytest.mark.parametrize("ranks", [3, 4])
 def test_every_pipeline_schedule_survives_unbuffered_sends(ranks, tmp_path):
     harness.run("pipeline_parallel", tmp_path, "--device", "cuda", "--nproc", ranks, "--steps", 1)
     passed = {check["name"] for check in harness.record(tmp_path)["checks"] if check["passed"]}

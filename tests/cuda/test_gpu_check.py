@@ -4,17 +4,21 @@ import json
 import shlex
 import sys
 import tempfile
+import time
 import zipfile
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from _ext import evidence, gpu_benchmarks
 from everyrank import BadInput, catalog, simulator
+from everyrank.doctor.network import is_loopback
 from everyrank.tools.gpu_check import importing, schedule
 from tests import harness, processes
 from tests.finetune import models
 
-pytestmark = pytest.mark.cuda
+pytestmark = [pytest.mark.cuda, pytest.mark.full]
 TINY = {
     "mfu": "--preset demo --steps 3 --no-compile",  # simulated GPUs run no compiled kernel
     "memory": "--preset demo",
@@ -22,16 +26,28 @@ TINY = {
 }
 
 
-def check(archive, flags, *more):
-    """The exit status, and each result by its name."""
-    command = ["-m", "everyrank", "gpu-check", *flags, "--out", archive, "--time-scale", 20, *more]
-    command += [f"--flags={name}={words}" for name, words in flags.items()]
-    env = simulator.environment(gpus=1)
-    status, output = processes.python(*command, env=env, cwd=archive.parent, timeout=3600)
-    print(output)
-    assert archive.exists(), output
+def command(archive, flags):
+    """``flags`` has the name of each thing to check, and the flags for it."""
+    words = [sys.executable, "-m", "everyrank", "gpu-check", *flags]
+    words += ["--out", archive, "--time-scale", 20]
+    return words + [f"--flags={name}={its_flags}" for name, its_flags in flags.items()]
+
+
+def results_by_name(archive):
     report = json.loads(zipfile.Path(archive, "report.json").read_bytes())
-    return status, {result["name"]: result for result in report["results"]}
+    return {result["name"]: result for result in report["results"]}
+
+
+def addresses_listened_on(process):
+    """By it and all that it starts, until it ends."""
+    addresses = set()
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            for member in processes.family(process):
+                sockets = member.net_connections()
+                addresses |= {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN}
+        time.sleep(0.1)
+    return addresses
 
 
 def import_as_if_real(archive):
@@ -57,31 +73,45 @@ def shown(records):
     }
 
 
-@pytest.mark.full
-def test_it_goes_on_after_a_failure_and_shares_the_gpu_over_nccl(tmp_path):
-    flags = {"ddp": f"--data {tmp_path / 'absent'}", "tensor_parallel": "--steps 1"}
-    status, results = check(archive := tmp_path / "check.zip", flags)
-    assert status == 1
-    assert [result["status"] for result in results.values()] == ["failed", "passed"]
+def test_it_goes_on_after_a_failure_stays_on_loopback_and_leaves_only_its_archive(tmp_path):
+    """One of each way that it starts ranks: doctor's probes, torchrun and our own launcher."""
+    flags = {
+        "doctor": "",
+        "torchrun_template": "--epochs 1",
+        "ddp": f"--data {tmp_path / 'absent'}",
+        "tensor_parallel": "--steps 1",
+    }
+    archive, env = tmp_path / "check.zip", simulator.environment(gpus=2)
+    with processes.started(*command(archive, flags), env=env, cwd=tmp_path) as process:
+        addresses = addresses_listened_on(process)
+        print(process.stdout.read())
+    assert process.returncode == 1
+    assert addresses and all(map(is_loopback, addresses)), addresses
+    assert list(tmp_path.iterdir()) == [archive]
+
+    results = results_by_name(archive)
+    assert results["ddp"]["status"] == "failed"
+    for name in flags.keys() - {"ddp"}:
+        assert (results[name]["status"], results[name]["note"]) == ("passed", "2 ranks over nccl")
     with zipfile.ZipFile(archive) as saved:
         assert results["ddp"]["note"] in saved.read("logs/ddp.log").decode()
         everything = b"".join(map(saved.read, saved.namelist())).decode()
     for folder in (catalog.ROOT, sys.prefix, tempfile.gettempdir()):
         assert f"{folder}/" not in everything
-    pages = shown(import_as_if_real(archive))
-    assert list(pages) == ["tensor_parallel"]
-    assert (pages["tensor_parallel"].platform, pages["tensor_parallel"].state) == ("GPU", "passed")
-    assert "on 2 ranks over nccl" in pages["tensor_parallel"].full
-    assert "shared one GPU" in pages["tensor_parallel"].full
+    assert set(shown(import_as_if_real(archive))) == {"torchrun_template", "tensor_parallel"}
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("part", schedule.PARTS, ids=lambda part: part.name)
-def test_a_whole_part_at_a_tiny_size(part, tmp_path):
+def test_a_whole_part_at_a_tiny_size_on_one_gpu(part, tmp_path):
     quick = {name: shlex.join(harness.lesson(name).quick) for name in harness.TESTED} | TINY
     quick["trl"] = f"--model {models.write(tmp_path / 'model', 'llama')} --steps 2"
     flags = {name: quick.get(name, "") for name in schedule.contents()[part]}
-    status, results = check(archive := tmp_path / "check.zip", flags)
+    archive, env = tmp_path / "check.zip", simulator.environment(gpus=1)
+    status, output = processes.finished(
+        *command(archive, flags), env=env, cwd=tmp_path, timeout=3600
+    )
+    print(output)
+    results = results_by_name(archive)
     faults = [r for r in results.values() if r["status"] not in ("passed", "CPU only")]
     assert (status, [(r["name"], r["note"]) for r in faults]) == (0, [])
     records = import_as_if_real(archive)
@@ -91,6 +121,9 @@ def test_a_whole_part_at_a_tiny_size(part, tmp_path):
         assert gpu_benchmarks.markdown(records, "trl").count("| ms a step") == 2
     else:
         passed = {name for name, result in results.items() if result["status"] == "passed"}
-        assert {name: page.state for name, page in shown(records).items()} == dict.fromkeys(
-            passed - {"doctor"}, "passed"
-        )
+        pages = shown(records)
+        assert pages.keys() == passed - {"doctor"}
+        assert {(page.platform, page.state) for page in pages.values()} == {("GPU", "passed")}
+        if "tensor_parallel" in flags:  # it needs NCCL, so it ran with --share-gpus
+            assert "on 2 ranks over nccl" in pages["tensor_parallel"].full
+            assert "shared one GPU" in pages["tensor_parallel"].full

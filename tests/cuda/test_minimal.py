@@ -7,6 +7,7 @@ from tests import minimal_scripts as scripts
 pytestmark = [pytest.mark.cuda, pytest.mark.full, pytest.mark.usefixtures("four_gpus")]
 
 
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize("name", scripts.NAMES)
 def test_in_float64_it_matches_one_process(name, tmp_path):
     settings, nproc = scripts.CLIPPED, scripts.fewest_ranks(name)

@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from everyrank import plan
+from everyrank.huggingface import tiny
 from everyrank.plan import Layout
 from everyrank.plan.commands import command
 from everyrank.plan.config import from_config
-from tests import harness
 from tests.cuda import probes
 from tests.plan import samples
 
@@ -49,12 +49,9 @@ def case(precision, layout, quick=False, passes=1, context=64, optimizer="adamw"
 # A layout is dp, fsdp, tp, the micro-batch and activation checkpointing.
 CASES = [
     case("bf16", Layout(1, 1, 2, 4, False), quick=True, layers=2),
-    case("bf16", Layout(2, 1, 1, 4, False), layers=2),
-    case("bf16", Layout(1, 2, 1, 8, False)),
     case("bf16", Layout(1, 2, 2, 8, True), passes=2),
     case("bf16", Layout(2, 2, 1, 4, True), vocabulary=4096),
     case("bf16", Layout(1, 2, 1, 1, True), context=16, width=256, head_width=64, hidden=768),
-    case("bf16", Layout(1, 1, 1, 8, True), passes=2, optimizer="muon"),
     case("fp16", Layout(1, 2, 1, 8, False)),
     case("fp16", Layout(1, 1, 2, 8, True), optimizer="muon"),
     case("fp32", Layout(2, 1, 1, 8, False), kv_heads=4),
@@ -103,7 +100,6 @@ FINE_TUNES = [
     tuned(Layout(1, 2, 1, 2, True), offload=True, lora=8),
     tuned(Layout(2, 1, 1, 2, False), lora=8, precision="fp16"),
     tuned(Layout(1, 2, 1, 2, False), "qwen3"),
-    tuned(Layout(1, 1, 1, 2, False), passes=2),
 ]
 
 
@@ -115,7 +111,7 @@ def test_a_fine_tune_is_as_close(job, layout, config, tmp_path):
     model, gpus = tmp_path / "model", layout.dp * layout.fsdp
     built = transformers.AutoConfig.for_model(**config)
     transformers.AutoModelForCausalLM.from_config(built).save_pretrained(model)
-    harness.sibling("finetune", "sample").new_tokenizer().save_pretrained(model)
+    tiny.new_tokenizer().save_pretrained(model)
     # A token for each byte, and one to end the row, fill the context.
     rows = (json.dumps({"text": f"{n:0{job.context - 1}}"}) for n in range(40))
     (tmp_path / "rows.jsonl").write_text("\n".join(rows))

@@ -51,6 +51,7 @@ def by_itself(name, folder, *flags, **gpus):
 
 
 @FULL
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("name", ON_CUDA)
 def test_by_itself_at_its_default_size(name, tmp_path):
     gpus = harness.lesson(name).world_sizes[0]
@@ -59,43 +60,33 @@ def test_by_itself_at_its_default_size(name, tmp_path):
     assert (record["world_size"], record["shared_gpu"]) == (gpus, False)
 
 
-@pytest.mark.parametrize(
-    ("name", "flags", "backend"),
-    [
-        ("ddp", (), "gloo"),
-        pytest.param("image_classifier", (), "gloo", marks=FULL),
-        pytest.param("fsdp", ("--share-gpus",), "nccl", marks=FULL),
-        pytest.param("pipeline_parallel", ("--share-gpus",), "nccl", marks=FULL),
-        pytest.param("fault_tolerance", ("--share-gpus",), "nccl", marks=FULL),
-        pytest.param("language_model", ("--share-gpus", "--tp", 2), "nccl", marks=FULL),
-    ],
-)
-def test_two_ranks_on_one_gpu(name, flags, backend, tmp_path):
-    record, output = by_itself(name, tmp_path, "--nproc", 2, *flags, gpus=1)
-    assert_on_gpus(record, backend)
+def test_two_ranks_on_one_gpu(tmp_path):
+    """test_gpu_check.py runs every program in this way, and with ``--share-gpus`` if it must."""
+    record, output = by_itself("ddp", tmp_path, "--nproc", 2, gpus=1)
+    assert_on_gpus(record, "gloo")
     assert record["shared_gpu"]
     assert "2 ranks have 1 GPU" in output.splitlines()[0]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "language_model",
-        *(pytest.param(n, marks=FULL) for n in ("gpu_training", "image_classifier", "grpo_math")),
-    ],
-)
-def test_on_a_t4_which_has_no_bf16(name, tmp_path):
-    is_trainer = name != "gpu_training"
-    flags = ("--precision", "auto") if is_trainer else ()
-    record, _ = by_itself(name, tmp_path, *flags, gpus=1, capability=75)
+@FULL
+def test_the_precision_lesson_on_a_t4_which_has_no_bf16(tmp_path):
+    record, _ = by_itself("gpu_training", tmp_path, gpus=1, capability=75)
     assert (record["status"], record["device"]) == ("passed", "cuda")
-    if is_trainer:
-        assert record["world_size"] == 1
-        state = json.loads(max(tmp_path.glob("checkpoints/*/state.json")).read_bytes())
-        assert state["scaler"]["scale"] > 1  # only fp16 has a scaler
 
 
-@pytest.mark.parametrize("name", ["language_model", pytest.param("image_classifier", marks=FULL)])
+@FULL
+@pytest.mark.rotates(1)
+@pytest.mark.parametrize("name", ["language_model", "image_classifier", "grpo_math"])
+def test_a_trainer_takes_fp16_on_a_t4(name, tmp_path):
+    record, _ = by_itself(name, tmp_path, "--precision", "auto", gpus=1, capability=75)
+    assert (record["status"], record["device"], record["world_size"]) == ("passed", "cuda", 1)
+    state = json.loads(max(tmp_path.glob("checkpoints/*/state.json")).read_bytes())
+    assert state["scaler"]["scale"] > 1  # only fp16 has a scaler
+
+
+@FULL
+@pytest.mark.rotates(1)
+@pytest.mark.parametrize("name", ["language_model", "image_classifier"])
 def test_a_trainer_that_is_killed_resumes_exactly(name, tmp_path):
     flags = ("--device", "cuda", "--nproc", 2, "--steps", 12, "--checkpoint-every", 2)
     out = tmp_path / "out"
@@ -118,15 +109,6 @@ def test_the_template(tmp_path):
     assert BARRIER_WARNING not in output
     summary = f"One epoch under torchrun, on 2 ranks over nccl, to a held-out loss of {loss}."
     records.save("torchrun_template", "Simulated GPUs", summary)
-
-
-@FULL
-def test_the_doctor():
-    command = ["-m", "everyrank", "doctor", "--device", "cuda", "--nproc", 2, "--json"]
-    status, output = processes.python(*command)
-    assert status == 0, output
-    report = json.loads(output.splitlines()[-1])
-    assert (report["passed"], report["backend"], report["world_size"]) == (True, "nccl", 2)
 
 
 @FULL

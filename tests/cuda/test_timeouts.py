@@ -30,8 +30,7 @@ def loading_for_ever():
 
 
 @pytest.mark.parametrize(
-    ("ranks", "collectives_before"),
-    [(2, 0), (3, 1), pytest.param(3, 0, marks=pytest.mark.full)],
+    ("ranks", "collectives_before"), [(3, 0), pytest.param(3, 1, marks=pytest.mark.full)]
 )
 def test_a_stuck_rank_is_named(ranks, collectives_before, tmp_path):
     flags = ["--device", "cuda", "--nproc", str(ranks), "--timeout", "3", "--out", str(tmp_path)]

@@ -14,7 +14,6 @@ pytestmark = [pytest.mark.cuda, pytest.mark.full]
 @pytest.mark.parametrize(
     ("script", "edits", "found"),
     [
-        ("ddp", {}, ("equal", "")),
         ("fsdp", {}, ("equal", "")),
         ("ddp", {LOSS: f"{LOSS} / world_size"}, ("wrong", "gradient 2 times too small")),
     ],

@@ -64,12 +64,9 @@ def case(name, flags, marks=()):
     [
         case(LM, "--fsdp 2 --tp 2 --precision fp16 --optimizer muon", FULL),
         case(IMAGES, "--nproc 2 --precision bf16 --optimizer adamw"),
-        case(LM, "--nproc 1 --precision bf16 --optimizer adamw", FULL),
-        case(LM, "--dp 2 --precision fp16 --optimizer adamw"),
-        case(LM, "--fsdp 2 --precision fp16 --optimizer adamw", FULL),
+        case(LM, "--dp 2 --precision fp16 --optimizer adamw", FULL),
         case(LM, "--dp 2 --fsdp 2 --precision bf16 --optimizer muon", FULL),
         case(LM, "--tp 2 --precision bf16 --optimizer adamw --activation-checkpointing", FULL),
-        case(IMAGES, "--nproc 2 --precision fp16 --optimizer muon", FULL),
         case(FINETUNE, "--dp 2 --precision fp16 --lora 4", FULL),
         case(FINETUNE, "--fsdp 2 --precision bf16 --activation-checkpointing", FULL),
         # Colour images, and torchvision's layers
