@@ -16,14 +16,10 @@ from pathlib import Path
 
 from everyrank import flags
 from everyrank.doctor import jobs
-from everyrank.doctor.report import Report
 from everyrank.doctor.supervisor import Probe
 from everyrank.errors import BadInput
 
-__all__ = ["MAX_TIMEOUT", "main"]
-
-#: The most seconds that ``--timeout`` takes.
-MAX_TIMEOUT = 3600
+__all__ = ["main"]
 
 
 def main(argv: list[str]) -> int:
@@ -53,7 +49,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     add("--shared", type=flags.path, metavar="DIR", help="a folder that all nodes must share")
     add(
         "--timeout",
-        type=flags.number(float, 1, MAX_TIMEOUT),
+        type=flags.number(float, 1, 3600),
         default=60.0,
         metavar="S",
         help="seconds that each stage may take (default: %(default)g)",
@@ -96,14 +92,11 @@ def _examine(job: jobs.RankInfo, as_json: bool) -> int:
         for other in others:
             report.findings += [f for f in other.findings if f not in report.findings]
         report.seconds = round(time.monotonic() - began, 1)
-        _print(report, job, as_json)
+        if job.rank == 0 or not report.agreed:
+            print(report.as_json() if as_json else report.as_text(), flush=True)
+        elif job.local_rank <= 0 and not report.passed:
+            message = f"doctor: {report.verdict()} Rank 0 prints the report."
+            print(message, file=sys.stderr, flush=True)
         # Only now may any rank exit: a launcher ends all of them when the first one fails.
         list(pool.map(Probe.dismiss, probes))
     return int(not report.passed)
-
-
-def _print(report: Report, job: jobs.RankInfo, as_json: bool) -> None:
-    if job.rank == 0 or not report.agreed:
-        print(report.as_json() if as_json else report.as_text(), flush=True)
-    elif job.local_rank <= 0 and not report.passed:
-        print(f"doctor: {report.verdict()} Rank 0 prints the report.", file=sys.stderr, flush=True)

@@ -9,7 +9,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
@@ -104,7 +104,7 @@ class Rendezvous:
                 self.name = f"everyrank/doctor/{token}"
                 self._publish(self._check_membership(token, identity))
             else:
-                self._await(f"{_TOKENS}/{token}", job.timeout + GRACE)
+                self.store.wait([f"{_TOKENS}/{token}"], timedelta(seconds=job.timeout + GRACE))
                 self.name = self._lines(f"{_TOKENS}/{token}")[0]
                 self._add_line(f"{self.name}/arrivals", identity)
             self._receive()
@@ -117,8 +117,9 @@ class Rendezvous:
         fix: str,
         explain: Callable[[str], str] = str,
         essential: bool = True,
+        only: Container[int] | None = None,
     ) -> Verdict:
-        """Do ``work`` on every rank, and return what ``judge`` makes of the results.
+        """Do ``work`` on every rank, or ``only`` those, and let ``judge`` give the verdict.
 
         If the work raises or is stuck anywhere, the verdict is a failure with ``fix``, and it is
         the last one if the stage is ``essential``.
@@ -127,7 +128,7 @@ class Rendezvous:
         self.emit(stage=(check, 2 * job.timeout + 4 * GRACE))
         self.step += 1
         deadline = time.monotonic() + job.timeout + GRACE
-        outcome = attempt(work, job.timeout)
+        outcome = attempt(work, job.timeout) if only is None or job.rank in only else {}
         if "error" in outcome:
             outcome["error"] = explain(outcome["error"])
         with self._reporting_lost_store(check):
@@ -135,7 +136,8 @@ class Rendezvous:
             if job.rank == 0:
                 outcomes = self._collect(deadline - time.monotonic())
                 verdict = self._silence(check, outcomes) or _errors(check, outcomes, fix, essential)
-                self._publish(verdict or judge({r: o["value"] for r, o in outcomes.items()}))
+                values = {rank: o["value"] for rank, o in outcomes.items() if "value" in o}
+                self._publish(verdict or judge(values))
             return self._receive()
 
     def leave(self) -> None:
@@ -202,7 +204,7 @@ class Rendezvous:
 
     def _receive(self) -> Verdict:
         key = f"{self.name}/{self.step}/verdict"
-        self._await(key, self.job.timeout + 2 * GRACE)
+        self.store.wait([key], timedelta(seconds=self.job.timeout + 2 * GRACE))
         fields = json.loads(self.store.get(key))
         verdict = Verdict(**fields | {"findings": [Finding(**f) for f in fields["findings"]]})
         self.present = self.present or len(self._lines(f"{self.name}/arrivals"))
@@ -210,9 +212,6 @@ class Rendezvous:
         if verdict.final:
             raise Ended(agreed=True)
         return verdict
-
-    def _await(self, key: str, seconds: float) -> None:
-        self.store.wait([key], timedelta(seconds=seconds))
 
     def _add_line(self, key: str, line: str) -> None:
         self.store.append(key, line + "\n")  # type: ignore[attr-defined]

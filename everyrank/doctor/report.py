@@ -8,7 +8,6 @@ from typing import Any
 
 from everyrank.common.wording import counted
 
-FORMAT = 1
 CHECKS = (
     "start",
     "rendezvous",
@@ -110,7 +109,7 @@ class Report:
     def as_json(self) -> str:
         fields = asdict(self) | {"findings": [asdict(f) for f in self.all_findings()]}
         del fields["agreed"]
-        return json.dumps({"format": FORMAT, "passed": self.passed, **fields}, allow_nan=False)
+        return json.dumps({"format": 1, "passed": self.passed, **fields}, allow_nan=False)
 
     def as_text(self) -> str:
         where = f" on {self.device} over {self.backend}" if self.device else ""

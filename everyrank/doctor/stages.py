@@ -74,24 +74,20 @@ def _name(setup: Setup, rank: int) -> str:
     return f"rank {rank} ({setup['hosts'][rank]})"
 
 
+def _gathered(results: dict[int, Any]) -> Verdict:
+    """No judgement: every rank gets the results, in the order of the ranks."""
+    return Verdict(result=list(results.values()))
+
+
 def _storage(rendezvous: Rendezvous, setup: Setup) -> None:
     job, leaders = rendezvous.job, setup["leaders"]
     if not setup["shared"]:
         rendezvous.emit(findings=[skipped("storage", "name a folder with --shared to check it")])
         return
     probe = StorageProbe(job.shared or setup["shared"], rendezvous.name)
-    takes_part = job.rank in leaders
     fix = "Create the folder on storage that every node mounts, such as NFS or Lustre, and let "
     fix += "the job's user write there. If it does not answer, the mount is stale."
-
-    def write() -> int | None:
-        return probe.write(job.rank) if takes_part else None
-
-    def look() -> list[int]:
-        return probe.missing(leaders, min(job.timeout / 2, 30)) if takes_part else []
-
-    def least_free(free: dict[int, Any]) -> Verdict:
-        return Verdict(result=min(free[rank] for rank in leaders))
+    stage = partial(rendezvous.stage, "storage", fix=fix, essential=False, only=leaders)
 
     def judge(missing: dict[int, Any]) -> Verdict:
         if unseen := {rank: others for rank, others in missing.items() if others}:
@@ -103,19 +99,15 @@ def _storage(rendezvous: Rendezvous, setup: Setup) -> None:
             most = max(map(len, unseen.values()))
             odd = [rank for rank, others in unseen.items() if len(others) == most]
             return Verdict([failure("storage", message, fix, odd)])
+        free = min(free_bytes)
         message = f"{probe.folder} works on {counted(len(leaders), 'node')}, with {size(free)} free"
         if free < 2**30:
             return Verdict([warning("storage", message, "Make room for the checkpoints.")])
         return Verdict([ok("storage", message)])
 
-    def remove() -> None:
-        if takes_part:
-            probe.remove(job.rank)
-
-    free = rendezvous.stage("storage", write, least_free, fix, essential=False).result
-    if free is not None:
-        rendezvous.stage("storage", look, judge, fix, essential=False)
-    rendezvous.stage("storage", remove, lambda _: Verdict(), fix, essential=False)
+    if free_bytes := stage(lambda: probe.write(job.rank), _gathered).result:
+        stage(lambda: probe.missing(leaders, min(job.timeout / 2, 30)), judge)
+    stage(lambda: probe.remove(job.rank), _gathered)
 
 
 def _links(rendezvous: Rendezvous, setup: Setup, address: str) -> str | None:
@@ -127,12 +119,7 @@ def _links(rendezvous: Rendezvous, setup: Setup, address: str) -> str | None:
     fix = "Allow all TCP ports between the job's nodes, in both directions, in the firewall, the "
     fix += "security group or the network policy. Check the routes and the MTU."
     timeout = min(job.timeout / 2, 15)
-
-    def listen() -> list[Any] | None:
-        return [job.rank, address, network.listen(address)] if job.rank in leaders else None
-
-    def call() -> list[list[Any]]:
-        return network.blocked_peers(job.rank, listeners, timeout) if job.rank in leaders else []
+    stage = partial(rendezvous.stage, "links", fix=fix, only=leaders)
 
     def judge(calls: dict[int, Any]) -> Verdict:
         addresses = {rank: address for rank, address, _ in listeners}
@@ -145,37 +132,22 @@ def _links(rendezvous: Rendezvous, setup: Setup, address: str) -> str | None:
             return Verdict([failure("links", clauses(texts, 4), fix, ends)], final=True)
         return Verdict()
 
-    listeners = rendezvous.stage(
-        "links", listen, lambda ranks: Verdict(result=[ranks[rank] for rank in leaders]), fix
-    ).result
-    rendezvous.stage("links", call, judge, fix)
-    links = _time_links(rendezvous, listeners, timeout, fix)
+    def time_link() -> dict[str, Any]:
+        peer = listeners[(leaders.index(job.rank) + 1) % len(leaders)]
+        return {"from": job.rank, "to": peer[0], "gbit": network.link_gbit(peer, timeout)}
+
+    listeners = stage(lambda: [job.rank, address, network.listen(address)], _gathered).result
+    stage(lambda: network.blocked_peers(job.rank, listeners, timeout), judge)
+    # Each node's link to the next. A turn is a stage, so it begins when the last one has ended.
+    links = []
+    for senders in network.turns(len(leaders)):
+        links += stage(time_link, _gathered, only=[leaders[node] for node in senders]).result
+    links.sort(key=lambda link: link["from"])
     reached = ok("links", f"{len(leaders)} nodes reach each other over TCP")
     rendezvous.emit(findings=[reached], metrics={"links": links})
     worst = min(links, key=lambda link: link["gbit"])
     ends = f"{_name(setup, worst['from'])} to {_name(setup, worst['to'])}"
     return f"{ends}, at {worst['gbit']:.3g} Gbit/s"
-
-
-def _time_links(
-    rendezvous: Rendezvous, listeners: list[list[Any]], timeout: float, fix: str
-) -> list[dict[str, Any]]:
-    """Each node's link to the next. A turn is a stage, so it begins when the last one has ended."""
-    rank, nodes = rendezvous.job.rank, len(listeners)
-
-    def time_link(peer: list[Any] | None) -> dict[str, Any] | None:
-        if peer is None:
-            return None
-        return {"from": rank, "to": peer[0], "gbit": network.link_gbit(peer, timeout)}
-
-    def collect(results: dict[int, Any]) -> Verdict:
-        return Verdict(result=[link for link in results.values() if link])
-
-    links = []
-    for senders in network.turns(nodes):
-        peers = {listeners[node][0]: listeners[(node + 1) % nodes] for node in senders}
-        links += rendezvous.stage("links", partial(time_link, peers.get(rank)), collect, fix).result
-    return sorted(links, key=lambda link: link["from"])
 
 
 def _backend(
