@@ -3,8 +3,6 @@
 Nothing here imports torch, so it runs on a login node, or on a laptop with a copy of the logs.
 """
 
-import argparse
-import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -14,26 +12,13 @@ from everyrank.diagnose import collectives, dumps, failures, files, logs, slowne
 from everyrank.diagnose.index import Role
 from everyrank.diagnose.report import Diagnosis
 from everyrank.errors import BadInput
-from everyrank.launch.output import Tolerant
 
 __all__ = ["Diagnosis", "examine", "main"]
 _Content = TypeVar("_Content")
 
 
 def main(argv: list[str]) -> int:
-    """Print the diagnosis. Returns 0 if no fault shows, 1 if one does, and 2 for bad input."""
-    try:
-        args = _parse(argv)
-        found = examine(*args.paths)
-    except BadInput as error:
-        print(f"error: {error}", file=sys.stderr, flush=True)
-        return error.status
-    report = found.as_json() if args.json else found.as_text()
-    print(report, file=Tolerant(sys.stdout), flush=True)
-    return int(found.entry is not None)
-
-
-def _parse(argv: list[str]) -> argparse.Namespace:
+    """Print the diagnosis. Returns 0, or 1 if a fault shows. Raises ``BadInput``."""
     parser = flags.Parser(
         prog="everyrank diagnose",
         description="Find why a job failed, hung or ran slowly, from the files that it left.",
@@ -48,7 +33,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     args = parser.parse_intermixed_args(argv)
     if "" in args.paths:
         parser.error("a path is empty")
-    return args
+    found = examine(*args.paths)
+    print(found.as_json() if args.json else found.as_text(), flush=True)
+    return int(found.entry is not None)
 
 
 def examine(*paths: str | Path) -> Diagnosis:

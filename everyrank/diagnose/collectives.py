@@ -1,6 +1,6 @@
 """Lining up the ranks' flight recorder dumps, to find the first collective on which they differ."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from everyrank.common.wording import name_ranks
@@ -21,10 +21,6 @@ class _Difference:
     calls: dict[int, Call]
     #: The ranks whose dumps stop before it.
     absent: list[int]
-
-    @property
-    def seconds(self) -> float:
-        return min(call.seconds for call in self.calls.values())
 
 
 def _members(group: Group, dumps: Mapping[int, Dump]) -> dict[int, dict[int, Call]]:
@@ -63,11 +59,7 @@ def _is_waiting(dump: Dump, dumps: Mapping[int, Dump]) -> bool:
         theirs = (other.calls.get(group, {}) for other in dumps.values())
         return any(n.keys() >= {number, number + 1} and not n[number].pending for n in theirs)
 
-    return dump.waits_for_a_peer or any(
-        call.pending and not has_ended(group, number)
-        for group, calls in dump.calls.items()
-        for number, call in calls.items()
-    )
+    return dump.waits_for_a_peer or not all(has_ended(*call) for call in dump.pending)
 
 
 def _has_only_stale_entries(dump: Dump, dumps: Mapping[int, Dump]) -> bool:
@@ -80,26 +72,20 @@ def _has_only_stale_entries(dump: Dump, dumps: Mapping[int, Dump]) -> bool:
         theirs = (other.calls.get(group, {}).get(number) for other in dumps.values())
         return any(call and not call.pending and not call.completed for call in theirs)
 
-    return not dump.waits_for_a_peer and all(
-        has_ended(group, number)
-        for group, calls in dump.calls.items()
-        for number, call in calls.items()
-        if call.pending
-    )
+    return not dump.waits_for_a_peer and all(has_ended(*call) for call in dump.pending)
 
 
 def _evidence(at: _Difference, first: Sequence[int], dumps: Mapping[int, Dump]) -> list[Evidence]:
-    def lines() -> Iterator[tuple[int, str]]:
-        for rank in (*first, *sorted(set(at.calls) - set(first))):
-            made = dumps[rank].calls.get(at.group, {})
-            if rank in at.calls:
-                yield rank, f"number {at.number} is {at.calls[rank]}"
-            elif made:
-                yield rank, f"its last is number {max(made)}, {made[max(made)]}"
-            else:
-                yield rank, "it has called none in this group"
-
-    return [Evidence(str(dumps[r].path), None, f"rank {r}: {text}") for r, text in lines()]
+    evidence = []
+    for rank in (*first, *sorted(set(at.calls) - set(first))):
+        if rank in at.calls:
+            text = f"number {at.number} is {at.calls[rank]}"
+        elif made := dumps[rank].calls.get(at.group):
+            text = f"its last is number {max(made)}, {made[max(made)]}"
+        else:
+            text = "it has called none in this group"
+        evidence.append(Evidence(str(dumps[rank].path), None, f"rank {rank}: {text}"))
+    return evidence
 
 
 def _no_culprit(dumps: Mapping[int, Dump], groups: Sequence[Group]) -> Diagnosis:
@@ -111,11 +97,8 @@ def _no_culprit(dumps: Mapping[int, Dump], groups: Sequence[Group]) -> Diagnosis
             "nothing: a dump may be on another node's disk, or its rank was stopped too soon."
         )
     for rank, dump in sorted(dumps.items()):
-        pending = (
-            (g, n, c) for g, made in dump.calls.items() for n, c in made.items() if c.pending
-        )
-        if waiting := next(pending, None):
-            group, number, call = waiting
+        for group, number in dump.pending[:1]:
+            call = dump.calls[group][number]
             text = f"rank {rank}: number {number} of {group.name} has not ended: {call}"
             found.evidence.append(Evidence(str(dump.path), None, text))
     if any(_is_waiting(d, dumps) and not _has_only_stale_entries(d, dumps) for d in dumps.values()):
@@ -135,7 +118,7 @@ def compare(all_dumps: Sequence[Dump], timed_out: set[int]) -> Diagnosis:
             raise BadInput(f"{other.path} and {dump.path} are both rank {dump.rank}'s. Give one.")
     groups = list(dict.fromkeys(group for dump in all_dumps for group in dump.calls))
     differences = [at for group in groups if (at := _first_difference(group, dumps))]
-    differences.sort(key=lambda at: (bool(at.absent), at.seconds))
+    differences.sort(key=lambda at: (bool(at.absent), min(c.seconds for c in at.calls.values())))
     # A rank that is missing from one group may only be waiting in another.
     waiting = timed_out | {rank for rank, dump in dumps.items() if _is_waiting(dump, dumps)}
     waiting |= {rank for at in differences for rank in at.calls}

@@ -52,6 +52,8 @@ class Dump:
     is_whole: bool
     #: Whether a send or a receive was unfinished.
     waits_for_a_peer: bool
+    #: The group and the number of each unfinished collective.
+    pending: list[tuple[Group, int]]
 
 
 class _DataOnly(pickle.Unpickler):
@@ -106,7 +108,8 @@ def _parse(path: Path, rank: int, content: dict[str, Any]) -> Dump:
         elif max(calls[group]) - min(calls[group]) >= len(calls[group]):
             del calls[group]
     waits = any(map(_is_pending, filter(_is_between_peers, entries)))
-    return Dump(path, rank, calls, is_whole, waits)
+    pending = [(group, n) for group, made in calls.items() for n in made if made[n].pending]
+    return Dump(path, rank, calls, is_whole, waits, pending)
 
 
 def read(path: Path) -> Dump:

@@ -2,10 +2,14 @@
 
 import io
 import json
-from contextlib import redirect_stdout
+import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
-from everyrank import diagnose
+import pytest
+
+from everyrank.tools import cli
 from tests import processes
 
 SCRIPT = Path(__file__).with_name("train.py")
@@ -22,9 +26,17 @@ def run(folder, fault, backend="gloo", *options, env=processes.ENV):
 
 
 def printed(*arguments):
-    with redirect_stdout(io.StringIO()) as output:
-        status = diagnose.main(list(map(str, arguments)))
-    return status, output.getvalue()
+    """The command's status and output. It wraps both streams, so both are put back."""
+    output = io.TextIOWrapper(io.BytesIO(), encoding="utf-8")
+    with (
+        mock.patch.object(sys, "argv", ["everyrank", "diagnose", *map(str, arguments)]),
+        redirect_stdout(output),
+        redirect_stderr(sys.stderr),
+        pytest.raises(SystemExit) as ended,
+    ):
+        cli.main()
+    output.seek(0)
+    return ended.value.code, output.read()
 
 
 def found(*paths):
