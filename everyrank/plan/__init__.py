@@ -2,7 +2,7 @@
 
 from everyrank.plan.cli import main
 from everyrank.plan.config import read_config
-from everyrank.plan.footprint import Memory, memory, zero_state
+from everyrank.plan.footprint import Memory, memory
 from everyrank.plan.report import plan
 from everyrank.plan.shapes import Cluster, Job, Layout, Model, cluster, preset
 from everyrank.plan.sources import find_job
@@ -23,5 +23,4 @@ __all__ = [
     "read_config",
     "seconds",
     "traffic",
-    "zero_state",
 ]

@@ -31,17 +31,6 @@ class Memory:
         return state + self.activations + self.logits + self.buffers
 
 
-def zero_state(
-    parameters: float, ranks: int, stage: int, costs: tuple[float, float, float] = (2, 2, 12)
-) -> Memory:
-    """The state under a ZeRO stage, from the bytes of a parameter's weight, gradient and optimizer.
-
-    The default costs are the ZeRO paper's, for Adam in mixed precision. Stage 1 shards the last of
-    the three, stage 2 the last two, and stage 3, which is FSDP, all.
-    """
-    return Memory(*(parameters * c / (ranks if i + stage > 2 else 1) for i, c in enumerate(costs)))
-
-
 def memory(job: Job, layout: Layout) -> Memory:
     """An estimate of the most that one GPU holds. ``"auto"`` precision counts as bf16."""
     return max(_moments(job, layout), key=lambda moment: moment.total)

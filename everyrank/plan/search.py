@@ -45,7 +45,7 @@ def _fewest_passes(job: Job, mesh: Layout, room: float) -> Layout | None:
 
 
 def host_bytes_per_node(job: Job, layout: Layout, cluster: Cluster) -> float:
-    return host_bytes(resolve_precision(job, cluster), layout) * cluster.gpus_per_node
+    return host_bytes(job, layout) * cluster.gpus_per_node
 
 
 def layouts(job: Job, cluster: Cluster) -> list[Layout]:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from everyrank.errors import BadInput
-from everyrank.plan.footprint import zero_state
 from everyrank.plan.host import loading_bytes
 from everyrank.plan.shapes import Cluster
 from everyrank.plan.tables import ASSUMPTIONS
@@ -44,11 +43,14 @@ def zero_stages(
 ) -> list[float]:
     """The bytes on each GPU under stages 0 to 3, counted as the ZeRO paper counts them."""
     number = 4 if precision == "fp32" else 2
+    weights, gradients = trained * number + frozen_bytes, trained * number
     # In mixed precision, the optimizer also has the weights in float32.
-    costs = number, number, (4 if optimizer == "muon" else 8) + 4 * (number < 4)
+    state = trained * ((4 if optimizer == "muon" else 8) + 4 * (number < 4))
     return [
-        zero_state(trained, gpus, stage, costs).total + frozen_bytes / (gpus if stage == 3 else 1)
-        for stage in range(4)
+        float(weights + gradients + state),
+        weights + gradients + state / gpus,
+        weights + gradients / gpus + state / gpus,
+        weights / gpus + gradients / gpus + state / gpus,
     ]
 
 

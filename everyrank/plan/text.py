@@ -55,11 +55,6 @@ def _wrapped(command: str) -> str:
     return " \\\n".join(lines)
 
 
-def _zero_stages(report: dict[str, Any]) -> str:
-    sizes = ", ".join(map(gigabytes, report["zero_state_bytes"]))
-    return f"The state alone, under ZeRO stages 0 to 3: {sizes} GB on each GPU."
-
-
 def _fitting(report: dict[str, Any], top: int, commands: int) -> list[str]:
     rows, cluster = report["layouts"][:top], report["cluster"]
     lines = [f"Layouts that fit, best first ({len(rows)} of {len(report['layouts'])}):", ""]
@@ -135,11 +130,12 @@ def _heading(first: str, report: dict[str, Any], with_host: bool) -> list[str]:
             f", and {gigabytes(cluster['usable_host_bytes'])} of a node's "
             f"{cluster['host_memory']:,g} GB of CPU memory, which --host-memory sets"
         )
+    stages = ", ".join(map(gigabytes, report["zero_state_bytes"]))
     paragraphs = [
         first,
         *report["notes"],
         f"{cluster['gpus']:,} × {cluster['gpu']} in {where}. A layout may use {room}.",
-        _zero_stages(report),
+        f"The state alone, under ZeRO stages 0 to 3: {stages} GB on each GPU.",
     ]
     return [*map(_fill, paragraphs), ""]
 
