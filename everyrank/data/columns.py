@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from everyrank.errors import BadInput
 
 #: For each role, such as ``question``, the columns that are joined to fill it.
-Layout = dict[str, tuple[str, ...]]
+ColumnsByRole = dict[str, tuple[str, ...]]
 #: Columns that hold what a question is about. They go before it.
 FACTS = (
     "body",

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from everyrank.data import rows
-from everyrank.data.columns import FACTS, Columns, Layout, undecided
+from everyrank.data.columns import FACTS, Columns, ColumnsByRole, undecided
 from everyrank.data.messages import REASONING, Turn, is_messages, turns_in
 from everyrank.errors import BadInput
 
@@ -61,7 +61,7 @@ def reader(
     return rows.Reader(choose, lambda cells: convert(_build(cells)), asked, max_skipped)
 
 
-def _choose_for_chat(columns: Columns) -> Layout:
+def _choose_for_chat(columns: Columns) -> ColumnsByRole:
     text, answers = columns.among("text"), columns.among(*_COMPLETIONS)
     chats, prompts = columns.among(*MESSAGES), columns.among(*_PROMPTS)
     is_told = any(columns.given(role) for role in ROLES if role != "system")
@@ -83,7 +83,7 @@ def _choose_for_chat(columns: Columns) -> Layout:
     return layout
 
 
-def _choose(columns: Columns, takes_text: bool) -> Layout:
+def _choose(columns: Columns, takes_text: bool) -> ColumnsByRole:
     given = {role: columns.given(role) for role in ROLES}
     if text := given["text"] or (takes_text and not any(given.values()) and columns.among("text")):
         return {"text": text}

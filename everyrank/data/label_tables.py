@@ -9,7 +9,7 @@ from pathlib import Path
 from unicodedata import normalize
 
 from everyrank.data import columns, formats, rows, splits
-from everyrank.data.columns import Columns, Layout
+from everyrank.data.columns import Columns, ColumnsByRole
 from everyrank.errors import BadInput
 
 ROLES = ("image", "label", "split")
@@ -58,7 +58,7 @@ class Tables:
             for name in (image.name, image.stem):
                 self._by_name[_key(name)].append(image)
 
-    def _choose(self, found: Columns) -> Layout:
+    def _choose(self, found: Columns) -> ColumnsByRole:
         image = found.given("image") or found.among(*_IMAGE.split())[:1]
         split = found.given("split") or found.among(*_SPLIT)[:1]
         label = found.given("label") or found.among("label") or found.among(*_LABEL.split())

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from everyrank.common.wording import counted, listed, plural
 from everyrank.data import formats
-from everyrank.data.columns import Columns, Layout, Missing
+from everyrank.data.columns import Columns, ColumnsByRole, Missing
 from everyrank.errors import BadInput
 
 Item = TypeVar("Item")
@@ -61,7 +61,7 @@ class Cells:
     """One row's values, by role."""
 
     row: formats.Row
-    layout: Layout
+    layout: ColumnsByRole
     path: Path
 
     @property
@@ -123,19 +123,19 @@ class Reader(Generic[Item]):
 
     def __init__(
         self,
-        choose: Callable[[Columns], Layout],
+        choose: Callable[[Columns], ColumnsByRole],
         build: Callable[[Cells], Item],
         asked: Mapping[str, str],
         max_skipped: float = DEFAULTS.max_skipped,
     ) -> None:
         self._choose, self._build, self._asked = choose, build, asked
         self._max_skipped = max_skipped
-        self._layouts: dict[tuple[str, ...], Layout | BadInput] = {}
-        self._used: dict[tuple[str, ...], Layout] = {}
+        self._layouts: dict[tuple[str, ...], ColumnsByRole | BadInput] = {}
+        self._used: dict[tuple[str, ...], ColumnsByRole] = {}
         self._skipped: Counter[str] = Counter()
         self._first_skipped: dict[str, str] = {}
 
-    def _layout(self, names: Sequence[str]) -> Layout | BadInput:
+    def _layout(self, names: Sequence[str]) -> ColumnsByRole | BadInput:
         if (key := tuple(names)) not in self._layouts:
             if len(self._layouts) > 1000:  # rows with keys of their own must not fill the memory
                 self._layouts.clear()
