@@ -39,7 +39,7 @@ def test_a_group_replaces_its_own_files_and_leaves_those_between_them(tmp_path):
     files.move_in(write(tmp_path / "2", {"both": "2", "new": "2"}), "export")
     assert contents(out) == {"a/notes": "mine", "both": "2", "new": "2"}
     assert not (out / "b").exists()
-    files.remove("export")
+    files.move_in(tmp_path / "nothing", "export")
     assert contents(out) == {"a/notes": "mine"}
 
 

@@ -1,5 +1,6 @@
 """What a run must know in a notebook, whose cells can fail and be run again."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,15 +18,14 @@ class Execution:
         return earlier is not None and earlier.cell == self.cell and earlier.request != self.request
 
 
-def _shell() -> Any:
-    from IPython.core.getipython import get_ipython
-
-    return get_ipython()
+def notebook_shell() -> Any:
+    """``None`` outside a notebook, where IPython need not be installed."""
+    return sys.modules["IPython"].get_ipython() if "ipykernel.zmqshell" in sys.modules else None
 
 
 def current() -> Execution | None:
     """``None`` if the kernel is running no cell, as when it answers a widget."""
-    message = _shell().get_parent()
+    message = notebook_shell().get_parent()
     cell = message.get("metadata", {}).get("cellId") or message.get("content", {}).get("code")
     return Execution(cell, message["header"]["msg_id"]) if cell else None
 
@@ -46,4 +46,4 @@ _hook = _ErrorHook()
 def on_error(callback: Callable[[BaseException], None]) -> None:
     """Give each later cell's error to ``callback``, and no longer to the one before it."""
     _hook.callback = callback
-    _shell().events.register("post_run_cell", _hook)  # IPython registers an object only once
+    notebook_shell().events.register("post_run_cell", _hook)  # IPython registers it only once

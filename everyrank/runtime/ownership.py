@@ -85,11 +85,8 @@ class OwnFiles:
             (staging / name).replace(self.folder / name)
         self.even_out_modes()
 
-    def remove(self, group: str) -> None:
-        """Delete the group's files, and the folders that this leaves empty."""
-        self._delete([name for name, of in self.recorded().items() if of == group])
-
     def _delete(self, names: list[str]) -> None:
+        """Delete the files, and the folders that this leaves empty."""
         for name in names:
             if not (path := self.folder / name).is_dir():
                 path.unlink(missing_ok=True)

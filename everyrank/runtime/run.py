@@ -2,12 +2,13 @@
 
 import argparse
 import itertools
-import sys
+import json
+import platform
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat, TypeVar
@@ -15,9 +16,10 @@ from typing import TYPE_CHECKING, Any, Protocol, SupportsFloat, TypeVar
 import cloudpickle
 import torch
 
+from everyrank.common.files import replacing
 from everyrank.errors import BadInput, CheckFailed, Stopped
 from everyrank.launch import devices, environ, exchange, local, torchrun
-from everyrank.runtime import cells, run_json
+from everyrank.runtime import cells
 from everyrank.runtime.checks import Check
 from everyrank.runtime.ownership import OwnFiles
 
@@ -191,7 +193,7 @@ class Run:
         if len(given) != 1:
             raise TypeError("check() takes exactly one of at_most, at_least and equals")
         relation, limit = given[0]
-        made_in = cells.current() if in_notebook() else None
+        made_in = cells.current() if cells.notebook_shell() else None
         check = Check(name, float(value), relation, float(limit), limit is True, made_in)
         self._keep(check)
         print(check, flush=True)
@@ -220,7 +222,7 @@ class Run:
         if environ.rank() == 0:
             self.files.claim([file])
             plots.save(figure, self.out / file)
-        if in_notebook():
+        if cells.notebook_shell():
             from IPython.display import SVG, display
 
             display(SVG(filename=self.out / file))
@@ -247,9 +249,25 @@ class Run:
             self.record_failure(error)
 
     def _save(self, status: str, error: str | None = None) -> None:
-        if in_notebook():
+        if cells.notebook_shell():
             cells.on_error(self._record_cell_error)
-        fields = {
+        try:
+            self.out.mkdir(parents=True, exist_ok=True)
+            if environ.rank() == 0:
+                self.files.claim(["run.json", *self._declared])
+            self._saved_status = status
+            if environ.rank() == 0:
+                self._write_run_json(status, error)
+                if status != "running":
+                    self.files.forget_unwritten()
+                    self.files.even_out_modes()
+        except OSError as problem:
+            raise BadInput(f"--out: {problem}") from None
+
+    def _write_run_json(self, status: str, error: str | None) -> None:
+        """It is always whole and valid. guides/running.md lists its keys."""
+        record = {
+            "format": 1,
             "program": self.program,
             "status": status,
             "error": error,
@@ -267,24 +285,13 @@ class Run:
             "metrics": self.metrics,
             "launches": self._launches,
             "figures": self._figures,
+            "date": datetime.now(UTC).date().isoformat(),
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "platform": f"{platform.system()} {platform.machine()}",
         }
-        try:
-            self.out.mkdir(parents=True, exist_ok=True)
-            if environ.rank() == 0:
-                self.files.claim(["run.json", *self._declared])
-            self._saved_status = status
-            if environ.rank() == 0:
-                run_json.write(self.out, fields)
-                if status != "running":
-                    self.files.forget_unwritten()
-                    self.files.even_out_modes()
-        except OSError as problem:
-            raise BadInput(f"--out: {problem}") from None
-
-
-def in_notebook() -> bool:
-    return (
-        "ipykernel.zmqshell" in sys.modules
-        and "IPython" in sys.modules
-        and (sys.modules["IPython"].get_ipython() is not None)
-    )
+        text = json.dumps(record, default=lambda tensor: tensor.tolist())
+        # JSON has no NaN or infinity: they become null.
+        text = json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2)
+        with replacing(self.out / "run.json") as partial:
+            partial.write_text(text + "\n", encoding="utf-8")

@@ -12,8 +12,8 @@ from everyrank import flags as common_flags
 from everyrank.common.wording import counted
 from everyrank.errors import BadInput
 from everyrank.launch import cuda_builds, devices, environ, exchange, local, server, torchrun
-from everyrank.runtime import excepthook
-from everyrank.runtime.run import Run, in_notebook
+from everyrank.runtime import cells, excepthook
+from everyrank.runtime.run import Run
 
 
 def start(
@@ -84,7 +84,7 @@ def start(
 
 def command_line() -> list[str]:
     """A notebook's kernel has flags of its own, which are not the program's."""
-    return [] if in_notebook() else sys.argv[1:]
+    return [] if cells.notebook_shell() else sys.argv[1:]
 
 
 def new_run(
