@@ -1,5 +1,6 @@
-"""Where the package keeps its caches, and how it replaces a file."""
+"""Where the package keeps its caches, and how it hashes and replaces a file."""
 
+import hashlib
 import os
 import secrets
 from collections.abc import Iterator
@@ -11,6 +12,11 @@ def user_cache(name: str) -> Path:
     """The path of that folder in the user's cache, such as ``~/.cache/everyrank/data``."""
     root = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(root, "everyrank", name).absolute()
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager

@@ -55,13 +55,10 @@ def _old_driver(version: int) -> Obstacle:
         f"the NVIDIA driver is too old: it supports CUDA {major}.{minor}, "
         f"and this torch is built for CUDA {torch.version.cuda}"
     )
+    remedy = "Update the driver to 580 or newer."
     if major == 12:
-        return Obstacle(
-            cause,
-            "Update the driver to 580 or newer. Or, on any GPU up to an H200, install the build "
-            f"for CUDA 12: {_FOR_CUDA_12}",
-        )
-    return Obstacle(cause, "Update the driver to 580 or newer.")
+        remedy += f" Or, on any GPU up to an H200, install the build for CUDA 12: {_FOR_CUDA_12}"
+    return Obstacle(cause, remedy)
 
 
 def _missing_kernels(index: int) -> Obstacle | None:

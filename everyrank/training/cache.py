@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from everyrank.common.files import user_cache
+from everyrank.common.files import sha256_of, user_cache
 from everyrank.errors import BadInput
 
 _PACKAGE = Path(__file__).parents[1]
@@ -90,11 +90,8 @@ def _find(index: Path) -> tuple[Path, Any] | None:
     try:
         entry = json.loads(index.read_bytes())
         path = index.with_name(entry["file"])
-        if _status(path) == entry["status"]:
+        if _status(path) == entry["status"] or sha256_of(path).startswith(path.stem):
             return path, entry.get("notes")
-        with path.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest().startswith(path.stem):
-                return path, entry.get("notes")
     except (FileNotFoundError, ValueError, KeyError):
         return None
     print(f"{path} is damaged or cut short, so it is prepared again", flush=True)
@@ -122,14 +119,8 @@ def _write(index: Path, size: int, chunks: Iterable[bytes]) -> Path:
             file.flush()
             os.fsync(file.fileno())
         path = folder / f"{digest.hexdigest()[:16]}.bin"
-        return path if _holds(path, digest.digest()) else partial.replace(path)
+        # A whole file stays in place. Over NFS, replacing it would crash the ranks that map it.
+        is_whole = path.exists() and sha256_of(path) == digest.hexdigest()
+        return path if is_whole else partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def _holds(path: Path, digest: bytes) -> bool:
-    """A whole file stays in place. Over NFS, replacing it would crash the ranks that map it."""
-    if not path.exists():
-        return False
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest() == digest

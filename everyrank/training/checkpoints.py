@@ -8,7 +8,6 @@ copies them all back before the next start. No file has two writers. A rename me
 a store, so a folder is written under its final name, and only the hashes say whether it is whole.
 """
 
-import hashlib
 import json
 import os
 import re
@@ -25,6 +24,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from everyrank.common.files import sha256_of
 from everyrank.errors import BadInput, Stopped
 from everyrank.runtime.ownership import OwnFiles
 from everyrank.training.folder import is_writer
@@ -42,8 +42,7 @@ _NAME_AT = 66
 
 
 def sum_line(path: Path) -> str:
-    with path.open("rb") as file:
-        return f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {path.name}\n"
+    return f"{sha256_of(path)}  {path.name}\n"
 
 
 def saved_steps(root: Path) -> list[int]:

@@ -1,7 +1,6 @@
 """The classifier and its input. Nothing here knows of ranks."""
 
 import functools
-import hashlib
 import importlib.util
 import json
 import pickle
@@ -18,6 +17,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from everyrank import BadInput, training
+from everyrank.common.files import sha256_of
 from everyrank.models import ConvNet
 
 TIMM = "timm/"
@@ -128,8 +128,7 @@ def weights_origin(weights: str | None, saved: Mapping[str, Any]) -> dict[str, A
     if not weights or not (path := Path(weights).expanduser()).suffix:
         return {"weights": weights, "fingerprint": weights and weights.upper()}
     try:
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+        digest = sha256_of(path)[:16]
     except OSError as error:
         if saved.get("weights") == weights:
             return dict(saved)

@@ -31,7 +31,6 @@ class ImageDataset:
 
     path: Path
     fingerprint: str
-    shape: tuple[int, int, int]  # height, width, channels
     labels: np.ndarray
     train_count: int
     #: For these images: it has their classes, and how their pixels are scaled.
@@ -48,7 +47,8 @@ class ImageDataset:
 
     def take(self, indices: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
         """Pixels as ``uint8`` of shape ``[n, height, width, channels]``, and labels."""
-        taken = _mapped(self.path).reshape(-1, *self.shape)[indices]
+        size, channels = self.model_config.size, self.model_config.channels
+        taken = _mapped(self.path).reshape(-1, size, size, channels)[indices]
         return torch.from_numpy(taken), torch.from_numpy(self.labels[indices])
 
 
@@ -132,9 +132,7 @@ def prepare(config: Config, path: Path | None) -> ImageDataset:
     digest = hashlib.sha256(f"{cached.fingerprint} {count}".encode() + source.labels.tobytes())
     fingerprint, summary = digest.hexdigest()[:16], source.summary
     model_config = settings.model_config(config, classes, source.channels, cached.notes)
-    data = ImageDataset(
-        cached.path, fingerprint, shape, source.labels, count, model_config, summary
-    )
+    data = ImageDataset(cached.path, fingerprint, source.labels, count, model_config, summary)
     summary.add("classes", f"{len(classes):,}: {listed(classes, 10)}")
     summary.add("pixels", pixels.describe(cached.notes))
     for index in np.unique(np.linspace(0, count - 1, EXAMPLES).astype(int)):

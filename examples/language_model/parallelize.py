@@ -112,7 +112,7 @@ def split_matrices(model: Llama, mesh: DeviceMesh) -> None:
 
 
 @torch.no_grad()
-def initialize(model: Llama, device: torch.device, seed: int) -> Llama:
+def initialize(model: Llama, device: torch.device, seed: int) -> None:
     """The same weights on any mesh: every rank draws each matrix whole, and keeps its shard."""
     model.to_empty(device=device)
     generator = torch.Generator(device).manual_seed(seed)
@@ -123,4 +123,3 @@ def initialize(model: Llama, device: torch.device, seed: int) -> Llama:
         if isinstance(p, DTensor):
             drawn = distribute_tensor(drawn, p.device_mesh, p.placements, src_data_rank=None)
         p.copy_(drawn)
-    return model

@@ -45,12 +45,12 @@ class HuggingFace:
         try:
             if not path.exists():
                 path = Path(hf_hub_download(name, "tokenizer.json", revision=revision))
-                revision = path.parent.name  # a download's folder is named by its commit
-                self.pin = {"tokenizer": name, "revision": revision}
-            self.inner = tokenizers.Tokenizer.from_file(
-                str(path / "tokenizer.json" if path.is_dir() else path)
-            )
-            end_token = end_token or _named_end(name, revision)
+                # A download's folder is named by its commit.
+                self.pin = {"tokenizer": name, "revision": path.parent.name}
+            elif path.is_dir():
+                path /= "tokenizer.json"
+            self.inner = tokenizers.Tokenizer.from_file(str(path))
+            end_token = end_token or _named_end(path, self.pin)
         except Exception as error:  # the library raises no narrower kind
             cause = str(error).partition("\n")[0]
             raise BadInput(f"cannot load a tokenizer.json from {name}: {cause}") from None
@@ -77,18 +77,16 @@ class HuggingFace:
         return self.inner.decode(ids, skip_special_tokens=not special)
 
 
-def _named_end(name: str, revision: str | None) -> str | None:
-    """The ``eos_token`` in the files beside ``tokenizer.json``."""
+def _named_end(path: Path, pin: Mapping[str, str] | None) -> str | None:
+    """The ``eos_token`` in the files beside ``tokenizer.json``, which is at ``path``."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
-    path = Path(name).expanduser()
     for file in ("tokenizer_config.json", "special_tokens_map.json"):
         try:
-            if path.exists():
-                found = path / file if path.is_dir() else path.with_name(file)
-            else:
-                found = Path(hf_hub_download(name, file, revision=revision))
+            found = path.with_name(file)
+            if pin:
+                found = Path(hf_hub_download(pin["tokenizer"], file, revision=pin["revision"]))
             end = json.loads(found.read_bytes()).get("eos_token")
         except (FileNotFoundError, EntryNotFoundError):
             continue
