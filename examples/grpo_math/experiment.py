@@ -1,7 +1,5 @@
 """All that a run knows before its ranks start: the model, the problems and the layout."""
 
-import hashlib
-import json
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -43,8 +41,8 @@ class Experiment:
             "seed": config.seed,
             "optimizer": config.optimizer,
             "the problems within --max-prompt": self.data.used,
-            "--instruction": _hash(config.instruction),
-            "the chat template": _hash(self.tokenizer.template),
+            "--instruction": tasks.short_hash(config.instruction),
+            "the chat template": tasks.short_hash(self.tokenizer.template),
         }
 
     @property
@@ -74,9 +72,6 @@ def prepare(run: Run, config: Config) -> Experiment:
     code = rewards.fingerprint(config.reward)
     exchange.require_agreement({"the code of --reward": code}, run.timeout)
     tokenizer = models.tokenizer(base)
-    data = run.load(partial(tasks.prepare, config, base, tokenizer))
+    flaw = tasks.answer_check(config, base, run.timeout)
+    data = run.load(partial(tasks.prepare, config, base, tokenizer, flaw))
     return Experiment(run, config, base, tokenizer, data, layout)
-
-
-def _hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

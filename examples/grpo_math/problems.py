@@ -14,7 +14,7 @@ import answers
 from everyrank import BadInput
 from everyrank.common.wording import counted
 from everyrank.data import columns, examples, formats, messages, rows, splits
-from everyrank.data.columns import Columns, Layout
+from everyrank.data.columns import Columns, ColumnsByRole
 from everyrank.data.messages import Turn
 from everyrank.data.summary import Summary, file_names, shortened
 
@@ -28,6 +28,8 @@ MAX_FLAWED = 0.05
 #: The names that each of the two columns may have. Where a file has several, the first wins.
 QUESTION = ("question", "problem", "prompt", *examples.MESSAGES, "instruction", "query")
 ANSWER = ("final_answer", "answer", "ground_truth", "reward_model.ground_truth", "solution")
+#: Says why no sample could earn a reference answer, or gives ``None``.
+Flaw = Callable[[str], str | None]
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,9 @@ def read(
     path: Path,
     options: rows.Options = rows.DEFAULTS,
     answer_list: str | None = None,
-    flaw: Callable[[str], str | None] | None = None,
+    flaw: Flaw | None = None,
 ) -> Problems:
-    """``flaw`` says what is wrong with a reference answer. Such problems are left out."""
+    """A problem whose answer has a ``flaw`` is left out."""
     asked = columns.parse(options.columns, ("question", "answer"))
     build = partial(_problem, answer_list=answer_list, guessed="question" not in asked)
     reader = rows.Reader(_choose, build, asked, options.max_skipped)
@@ -128,9 +130,7 @@ def _a_tenth(problems: list[Problem], path: Path) -> set[str]:
     return set(shuffled[: min(max(len(questions) // 10, 1), MAX_HELD_OUT)])
 
 
-def _earnable(
-    problems: list[Problem], flaw: Callable[[str], str | None], most: float, summary: Summary
-) -> list[Problem]:
+def _earnable(problems: list[Problem], flaw: Flaw, most: float, summary: Summary) -> list[Problem]:
     kept, reports = [], []
     for problem in problems:
         if why := flaw(problem.answer):
@@ -150,7 +150,7 @@ def _earnable(
     return kept
 
 
-def _choose(found: Columns) -> Layout:
+def _choose(found: Columns) -> ColumnsByRole:
     question, answer = found.given("question"), found.given("answer") or found.among(*ANSWER)[:1]
     if not question and (question := found.among(*QUESTION)[:1]):
         after = found.among("input", "options", "choices")

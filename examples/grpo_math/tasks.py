@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import answers
 import models
@@ -15,6 +18,7 @@ from engine import Model
 from everyrank import BadInput
 from everyrank.common.wording import counted, listed
 from everyrank.data.summary import EXAMPLES, Summary
+from everyrank.launch import environ, exchange
 from settings import Config
 
 #: No text averages more characters in a token. A tokenizer needs gigabytes for one huge text.
@@ -42,12 +46,43 @@ class Tasks:
     used: str
 
 
-def prepare(config: Config, model: Model, tokenizer: models.Tokenizer, path: Path | None) -> Tasks:
+def answer_check(config: Config, model: Model, timeout: timedelta) -> problems.Flaw | None:
+    """Trying an answer takes the grader a while, so under ``torchrun`` each rank tries a share."""
+    if not config.data or config.reward:  # a reward of your own may want any form of answer
+        return None
+    flaw = partial(rewards.flaw, reward(config, model))
+    if not environ.launched():
+        return flaw
+    mine: dict[str, str] = {}
+
+    def try_if_mine(answer: str) -> str | None:
+        key = short_hash(answer)
+        if int(key, 16) % environ.world_size() == environ.rank() and (why := flaw(answer)):
+            mine[key] = why
+        return mine.get(key)
+
+    # Every rank must reach the exchange. `prepare` reads the file again, and reports its faults.
+    with suppress(BadInput, OSError):
+        problems.read(config.data, config.reading, config.answer_list, try_if_mine)
+    shares = exchange.all_gather(mine, timeout, slow=True)
+    flawed = {key: why for share in shares for key, why in share.items()}
+    return lambda answer: flawed.get(short_hash(answer))
+
+
+def short_hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
+def prepare(
+    config: Config,
+    model: Model,
+    tokenizer: models.Tokenizer,
+    flaw: problems.Flaw | None,
+    path: Path | None,
+) -> Tasks:
     if path is None:
         found = sums.problems()
     else:
-        # A reward of your own may want any form of answer, so there is nothing to try it with.
-        flaw = None if config.reward else partial(rewards.flaw, reward(config, model))
         found = problems.read(path, config.reading, config.answer_list, flaw)
     summary = found.summary
 
@@ -85,8 +120,7 @@ def prepare(config: Config, model: Model, tokenizer: models.Tokenizer, path: Pat
     for task in train[:EXAMPLES]:
         answer = task.answer if config.reward else answers.reference(task.answer)
         summary.examples.append(f"{tokenizer.decode(task.prompt, special=True)}  →  {answer}")
-    digest = hashlib.sha256(json.dumps([task.question for task in train]).encode())
-    used = f"{len(train):,} ({digest.hexdigest()[:16]})"
+    used = f"{len(train):,} ({short_hash([task.question for task in train])})"
     return Tasks(train, held_out, found.fingerprint, context, summary, used)
 
 

@@ -15,6 +15,7 @@ import torch
 
 from everyrank import BadInput, catalog, max_difference, training
 from tests import harness, processes
+from tests.finetune.models import write_rows
 from tests.grpo.runs import NAME, QUICK, own_problems, random_model, train
 from tests.grpo.runs import run as run_trainer
 from tests.harness import Break, Lesson
@@ -436,11 +437,23 @@ def test_no_rank_holds_the_whole_model_to_start_a_sharded_trainer(page, tmp_path
 
 
 @FULL
-def test_under_torchrun(tmp_path):
-    out = tmp_path / "out"
-    status, output = processes.torchrun(tmp_path, 2, *arguments(out, "--placement", "split"))
+def test_under_torchrun_the_ranks_share_out_the_answers_to_try(tmp_path):
+    rows = [{"question": f"{n} =", "answer": str(n)} for n in range(30)]
+    rows.append({"question": "1 1 =", "answer": "Nobody can say for sure what these two will make"})
+    data, out = write_rows(tmp_path / "problems.jsonl", rows), tmp_path / "out"
+    old = "    plain, others = answers.reference(answer), []\n"
+    note = (
+        f"    with open({str(tmp_path / 'tried')!r}, 'a') as f:\n        f.write(answer + '\\n')\n"
+    )
+    copy = harness.edited_copy(NAME, tmp_path / "copy", old, note + old, "rewards.py")
+    flags = arguments(out, "--placement", "split", "--data", data)[1:]
+    status, output = processes.torchrun(tmp_path, 2, copy / "main.py", *flags)
     assert status == 0, output
     assert harness.record(out)["status"] == "passed"
+    assert "1 answer that cannot be earned" in output
+    assert sorted((tmp_path / "tried").read_text().splitlines()) == sorted(
+        r["answer"] for r in rows
+    )
 
 
 @FULL
