@@ -109,11 +109,10 @@ def run_trl(job: Workload, scratch: Path) -> dict[str, Any]:
     import trl
 
     from everyrank import training
+    from everyrank.huggingface import encoding, lora, pretrained
 
     with catalog.find(TRAINER).importable():
-        settings, pretrained, encoding, corpus, lora = map(
-            importlib.import_module, ("settings", "pretrained", "encoding", "corpus", "lora")
-        )
+        settings, corpus = map(importlib.import_module, ("settings", "corpus"))
     config = replace(settings.validate(settings.parse(job.flags()), 1), cache=scratch)
     source = pretrained.find(job.model, weights=False)
     encoder = encoding.Encoder(source)
