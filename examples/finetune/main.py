@@ -23,6 +23,15 @@ From your data to a model that talks
    python main.py --preset cpu --data chats.jsonl --out runs/mine
    python chat.py runs/mine
 
+========= =================================================================================
+to change look in
+========= =================================================================================
+the step  ``train_step`` in ``main.py``. The loop that calls it is in ``train``.
+the data  ``corpus.py``: ``prepare`` tokenises it, and ``Corpus.batch`` is a step's batch.
+the model ``build`` in ``parallelize.py``, made from the parts in ``everyrank.huggingface``
+the flags ``settings.py``
+========= =================================================================================
+
 ``--model`` takes another model, by its name on the Hugging Face Hub or as a folder. ``--data`` is
 a file or a folder of JSON, CSV or Parquet rows, or of text files. A row can be any of these:
 
@@ -61,10 +70,6 @@ tuned. :doc:`The trainers' guide </guides/trainers>` covers reading data, resumi
 The rest of this page is the program, run with the ``demo`` preset. That downloads nothing: its
 model starts from random weights, and its conversations ask what the functions of Python's own
 library do.
-
-To change the step, see ``train_step`` below. The data is in ``corpus.py``, the model is built in
-``parallelize.py``, and the flags are in ``settings.py``. Chat templates, LoRA, loading and the
-export come from ``everyrank.huggingface``.
 """
 
 if __name__ == "__main__":  # before torch, this starts the ranks sooner
@@ -210,7 +215,7 @@ def train(
     val_loss_before = evaluate(run, config, objective, data)["val_loss"]
     answers_before = before_after.answer(config, objective, data, run.device)
     wrapped = parallelize.replicate(run, config, objective, data.batch(1, 1, config.seed)[0])
-    optimizer = reference.new_optimizer(config, hf_model)
+    optimizer = parallelize.new_optimizer(config, hf_model)
     scaler = torch.amp.GradScaler(run.device_type, enabled=config.precision == "fp16")
 
     def train_on_batch(step: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Spreading the model over the mesh, and filling each rank's shards from the files."""
+"""The model and its optimizer: what trains, how it is sharded, and filling the shards."""
 
 import functools
 
@@ -65,6 +65,12 @@ def choose_what_trains(config: Config, source: Pretrained, model: nn.Module) -> 
     trainable.difference_update(structure.routers(model))
     for parameter in model.parameters():
         parameter.requires_grad &= parameter in trainable  # a vision tower sees no image here
+
+
+def new_optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
+    """Muon is for the matrices inside the blocks, and AdamW takes the rest."""
+    inside = {p for block in structure.blocks(model) for p in block.parameters() if p.dim() == 2}
+    return training.new_optimizer(config, model, [p for p in model.parameters() if p not in inside])
 
 
 def shard(run: Run, config: Config, objective: Objective) -> None:

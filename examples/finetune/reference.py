@@ -11,6 +11,7 @@ from corpus import Corpus
 from everyrank import huggingface, training
 from everyrank.huggingface import lora, pretrained, structure
 from everyrank.huggingface.encoding import Example, count_labels
+from parallelize import new_optimizer
 from settings import Config
 
 
@@ -29,12 +30,6 @@ def mean_loss(model: Any, batch: Sequence[Example], device: torch.device) -> Ten
     labelled = padded([torch.from_numpy(example.labelled) for example in batch], 0)
     labels = ids.where(labelled, training.IGNORED)
     return model(input_ids=ids, attention_mask=mask, labels=labels, use_cache=False).loss
-
-
-def new_optimizer(config: Config, model: Any) -> torch.optim.Optimizer:
-    """Muon is for the matrices inside the blocks, and AdamW takes the rest."""
-    inside = {p for block in structure.blocks(model) for p in block.parameters() if p.dim() == 2}
-    return training.new_optimizer(config, model, [p for p in model.parameters() if p not in inside])
 
 
 def first_steps(

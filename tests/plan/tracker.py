@@ -184,5 +184,5 @@ def finetune(argv, ranks, description):
         stack.enter_context(fake)
         wrapped = page.parallelize.replicate(run, config, objective, batch[0])
         return _track(
-            objective, wrapped, page.reference.new_optimizer(config, objective.model), step
+            objective, wrapped, page.parallelize.new_optimizer(config, objective.model), step
         )
