@@ -26,6 +26,16 @@ From your problems to a model
    python main.py --preset smollm2 --data problems.jsonl --dry-run    # prompts and answers
    python main.py --preset smollm2 --data problems.jsonl --out runs/mine
 
+========== =====================================================================================
+to change  look in
+========== =====================================================================================
+the step   ``train_step`` and ``token_losses`` in ``main.py``. ``loop`` samples and then trains.
+the data   ``problems.py`` reads it, and ``tasks.py`` makes the prompts.
+the reward ``rewards.py``
+the model  ``new_trainer`` in ``main.py``, which calls ``load_shards`` in ``meshes.py``
+the flags  ``settings.py``
+========== =====================================================================================
+
 ``--data`` is a JSON, CSV or Parquet file with a question and an answer in each row, such as
 GSM8K's, or a folder of them. A tenth of the questions, and at most 500, are held out, unless the
 folder has a held-out split or you give ``--val-data``, such as AIME 2024. A held-out question is
@@ -39,13 +49,15 @@ tower, are carried over. It holds none of your problems.
 A run resumes only with the problems and the ``--instruction`` that it began with. It keeps its
 model's revision, even when the Hub has a newer one. You may mend the reward's code, and resume.
 
-============== ============================= =========== ==================================
-``--preset``   model                         samples     status
-============== ============================= =========== ==================================
-``demo``       a tiny Llama, pretrained here 16 × 8      this page
-``smollm2``    SmolLM2-135M-Instruct         4 × 8       tested for a few steps, not tuned
-``deepscaler`` DeepSeek-R1-Distill-Qwen-1.5B 128 × 8     **not reproduced here**: never run
-============== ============================= =========== ==================================
+============== ============================= ======= ===================
+``--preset``   model                         samples for
+============== ============================= ======= ===================
+``demo``       a tiny Llama, pretrained here 16 × 8  this page
+``smollm2``    SmolLM2-135M-Instruct         4 × 8   a laptop, not tuned
+``deepscaler`` DeepSeek-R1-Distill-Qwen-1.5B 128 × 8 GPUs
+============== ============================= ======= ===================
+
+:doc:`The status page </guides/status>` says how far each preset has run.
 
 ``deepscaler`` has the batch, lengths, temperature, loss and peak learning rate of an early version
 of `Tunix's script <https://github.com/google/tunix/tree/main/examples/deepscaler>`_. Its learning
@@ -85,8 +97,8 @@ Engines and meshes
 ============ ==================================================== ===========================
 ``torch``    a copy of the model in the rank, with a KV cache     splits Llama and Qwen2
 ``llamacpp`` a ``llama-server``, for Llama and Qwen2              1
-``vllm``     a vLLM server. **It has not run.**                   the server's own setting
-``sglang``   an SGLang server. **It has not run.**                the server's own setting
+``vllm``     a vLLM server                                        the server's own setting
+``sglang``   an SGLang server                                     the server's own setting
 ============ ==================================================== ===========================
 
 TP is the number of ranks that split one copy of the model by tensor parallelism. A **KV cache**
@@ -96,14 +108,16 @@ keeps the attention keys and values of earlier tokens, so that each new token co
 The run starts and stops its own servers, and gives you the command to install one that is missing.
 ``--server`` names a program in another environment. A server's log and weight files are in a
 private folder under ``--cache``, which is deleted when the run ends. At each update, ``llamacpp``
-restarts its server on a new file, and the other two reload a folder. The clients for vLLM and
-SGLang have only been checked against the source of one release of each.
+restarts its server on a new file, and the other two reload a folder.
 
 A server can load weights and run its workers' methods, so the machine's other users are kept out:
 
 - ``llama-server`` and vLLM listen on a Unix socket in a folder that only you can open.
 - SGLang listens on loopback, and wants a random key on every route but those for health checks and
   metrics. It reads the key through its ``--config``, so ``--server-flags`` cannot have that flag.
+
+These records say what has run with each engine, and :doc:`the status page </guides/status>` has
+every platform.
 
 .. records::
 
@@ -112,10 +126,8 @@ A server can load weights and run its workers' methods, so the machine's other u
 ``--placement split``, the first ranks train and the rest generate. Each side then has its memory to
 itself, and waits while the other works, because every sample comes from the newest weights.
 
-The rest of this page is ``main.py``, and the step is its ``train_step``. The data is in
-``problems.py``, the reward in ``rewards.py``, the models in ``models.py`` and ``meshes.py``, and
-the flags in ``settings.py``. Most functions take an ``Experiment``, which holds the config, the
-model as it was before training, the problems and the layout of the ranks.
+The rest of this page is ``main.py``. Most functions take an ``Experiment``, which holds the config,
+the model as it was before training, the problems and the layout of the ranks.
 """
 
 if __name__ == "__main__":  # before torch, this starts the ranks sooner
@@ -614,10 +626,10 @@ if __name__ == "__main__":
 # On GPUs and on several machines
 # -------------------------------
 #
-# None of this has run on a GPU. With long samples, generating takes most of the time, so give the
-# engines a TP of 1 while the model fits, and use a server. Keep each TP group inside one node. A
-# rank may wait for a whole rollout, so raise ``--timeout``. ``deepscaler.json`` is the file of
-# that name in `DeepScaleR-Preview-Dataset
+# With long samples, generating takes most of the time, so give the engines a TP of 1 while the
+# model fits, and use a server. Keep each TP group inside one node. A rank may wait for a whole
+# rollout, so raise ``--timeout``. ``deepscaler.json`` is the file of that name in
+# `DeepScaleR-Preview-Dataset
 # <https://huggingface.co/datasets/agentica-org/DeepScaleR-Preview-Dataset>`__, and
 # ``aime24.jsonl`` is your copy of the 30 problems of AIME 2024.
 #
