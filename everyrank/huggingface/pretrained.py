@@ -56,7 +56,7 @@ class Pretrained:
     @property
     def generation(self) -> dict[str, Any]:
         """Its settings for ``generate``."""
-        with suppress(OSError, ValueError, TypeError):
+        with suppress(FileNotFoundError):
             return dict(json.loads((self.folder / GENERATION).read_bytes()))
         transformers = huggingface.require("transformers")
         return transformers.GenerationConfig.from_model_config(self.config).to_diff_dict()
@@ -82,6 +82,7 @@ def in_folder(folder: Path, name: str, weights: bool = True) -> Pretrained:
     """Refuses, before any rank starts, files that do not fill the model."""
     config = huggingface.causal_config(folder, name)
     found = Pretrained(str(folder) if Path(name).expanduser().is_dir() else name, folder, config)
+    _require_readable_generation(found, name)
     if weights:
         try:
             _untie_if_they_differ(found)
@@ -89,6 +90,15 @@ def in_folder(folder: Path, name: str, weights: bool = True) -> Pretrained:
         except (OSError, SafetensorError, ValueError, KeyError) as error:
             raise BadInput(f"--model {name} has a missing or damaged file: {error}") from None
     return found
+
+
+def _require_readable_generation(pretrained: Pretrained, name: str) -> None:
+    """That file has the tokens that end an answer, and an export carries it on."""
+    if (pretrained.folder / GENERATION).exists():
+        try:
+            huggingface.require("transformers").GenerationConfig.from_pretrained(pretrained.folder)
+        except (OSError, ValueError, TypeError) as error:
+            raise BadInput(f"--model {name}: {huggingface.first_line(error)}") from None
 
 
 def load_whole(folder: Path, dtype: torch.dtype = torch.float32, **options: Any) -> Any:

@@ -81,19 +81,11 @@ def find(name: str, pinned: Mapping[str, Any] | None = None) -> Model:
     if config.get("everyrank_tiny"):
         return tiny_in(folder)
     source = pretrained.in_folder(folder, name)
-    ends = [getattr(source.text_config, "eos_token_id", None)]
-    if (folder / pretrained.GENERATION).exists():
-        try:
-            generation = huggingface.require("transformers").GenerationConfig.from_pretrained(
-                folder
-            )
-        except (OSError, ValueError) as error:
-            raise BadInput(f"--model {name}: {huggingface.first_line(error)}") from None
-        ends.append(generation.eos_token_id)
+    in_config = getattr(source.text_config, "eos_token_id", None)
+    stop = {*source.stop_tokens, *(in_config if isinstance(in_config, list) else [in_config])}
     if encoding.has_tokenizer(source):
-        ends.append(encoding.load_tokenizer(source).eos_token_id)
-    stop = {token for end in ends for token in (end if isinstance(end, list) else [end])} - {None}
-    return Model(folder, config, tuple(sorted(stop)), hf_config=source.config)
+        stop.add(encoding.load_tokenizer(source).eos_token_id)
+    return Model(folder, config, tuple(sorted(stop - {None})), hf_config=source.config)
 
 
 def skeleton(model: Model, dtype: torch.dtype) -> nn.Module:

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from everyrank import BadInput, huggingface, max_difference, training
-from everyrank.huggingface import export, tiny
+from everyrank.huggingface import export, pretrained, tiny
 from tests import harness
 from tests.finetune import models
 from tests.finetune.models import NAME, weights
@@ -197,6 +197,13 @@ def test_a_resume_downloads_the_revision_that_the_run_began_with(overfitted, tmp
         for steps in (1, 2):
             harness.run(NAME, tmp_path / "out", *given, "--steps", steps)
     assert [call.kwargs["revision"] for call in download.call_args_list] == [None, "0123abcd"]
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"max_new_tokens": -1}'])
+def test_damaged_settings_for_generate_are_refused(text, tmp_path):
+    (models.write(tmp_path, "llama") / pretrained.GENERATION).write_text(text)
+    with pytest.raises(BadInput, match="--model"):
+        pretrained.find(str(tmp_path))
 
 
 def test_a_gated_model_is_refused_with_what_to_do():
