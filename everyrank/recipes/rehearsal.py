@@ -5,9 +5,8 @@ import json
 import tempfile
 from collections.abc import Sequence
 from contextlib import redirect_stdout, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from safetensors.torch import load_file
 from torch import Tensor
@@ -20,19 +19,6 @@ from everyrank.runtime.run import Run
 _FOLDER, _FROM_FILE, _DIRECT = "rehearsals", "from-file", "direct"
 
 
-@dataclass(frozen=True)
-class Rehearsal:
-    """A short run of a trainer on 2 local ranks."""
-
-    out: Path
-    losses: list[float]
-    weights: dict[str, Tensor]
-    #: Its ``run.json``.
-    record: dict[str, Any]
-    #: How far two runs of the same flags may differ. GPUs add in no fixed order.
-    limit: float
-
-
 def reserve_rehearsals(run: Run) -> None:
     """Refuse now if their folders hold files, and no rehearsal has been recorded there."""
     for folder in (f"{_FOLDER}/{_FROM_FILE}", f"{_FOLDER}/{_DIRECT}"):
@@ -41,8 +27,10 @@ def reserve_rehearsals(run: Run) -> None:
             run.files.reserve([f"{folder}/run.json", *names], group=folder)
 
 
-def rehearse_trainer(run: Run, trainer: Workload, arguments: Sequence[str], name: str) -> Rehearsal:
-    """Run the trainer's own ``main`` for a few steps, into ``--out``/rehearsals/``name``.
+def _rehearse(
+    run: Run, trainer: Workload, arguments: Sequence[str], name: str
+) -> dict[str, Tensor]:
+    """The weights after a few steps of the trainer's own ``main``, in ``--out``/rehearsals/name.
 
     Its ``smoke_run`` cuts the model down and picks a sample of data. The other flags apply as they
     are. The trainer also compares itself with one process, and raises if it differs.
@@ -59,13 +47,15 @@ def rehearse_trainer(run: Run, trainer: Workload, arguments: Sequence[str], name
     out = run.out / folder
     run_json = json.loads((out / "run.json").read_bytes())
     run.adopt(run_json)
-    losses = [row["loss"] for row in training.read_metrics(out)]
     print(
-        f"{name}: {run_json['program']}, cut down, took {len(losses)} steps on "
+        f"{name}: {run_json['program']}, cut down, took {len(_losses(run, name))} steps on "
         f"{run_json['world_size']} ranks and passed its {len(run_json['checks'])} checks"
     )
-    limit = 0.0 if run.device_type == "cpu" else 1e-3
-    return Rehearsal(out, losses, load_file(out / "model.safetensors"), run_json, limit)
+    return load_file(out / "model.safetensors")
+
+
+def _losses(run: Run, name: str) -> list[float]:
+    return [row["loss"] for row in training.read_metrics(run.out / _FOLDER / name)]
 
 
 def _train(run: Run, trainer: Workload, arguments: Sequence[str], out: Path, cache: Path) -> None:
@@ -98,15 +88,12 @@ def _train(run: Run, trainer: Workload, arguments: Sequence[str], out: Path, cac
 
 
 def compare_rehearsals(
-    run: Run,
-    named: tuple[Workload, Sequence[str]],
-    written: tuple[Workload, Sequence[str]],
-    check: str = "weights match a direct run",
-) -> tuple[Rehearsal, Rehearsal] | None:
+    run: Run, named: tuple[Workload, Sequence[str]], written: tuple[Workload, Sequence[str]]
+) -> bool:
     """Check that the job's files lead to the code that was named, and rehearse both.
 
     Each pair is some code and its flags: as you named them, and as the written files have them.
-    Returns the rehearsals of the files and of your own words, or says why there are none.
+    Returns whether they were rehearsed, and says why if not.
     """
     same_code = named[0].is_copied_to(written[0].entry)
     run.check("the job runs the code that was named", same_code, equals=True)
@@ -116,13 +103,14 @@ def compare_rehearsals(
             f"{named[0].name} was NOT rehearsed, and its flags were not checked: it has no smoke "
             "run. The checks here cover the job's files only. Try it under torchrun first."
         )
-        return None
-    from_file = rehearse_trainer(run, *written, _FROM_FILE)
-    direct = rehearse_trainer(run, *named, _DIRECT)
-    run.check(check, max_difference(from_file.weights, direct.weights), at_most=direct.limit)
+        return False
+    from_file = _rehearse(run, *written, _FROM_FILE)
+    direct = _rehearse(run, *named, _DIRECT)
+    limit = 0.0 if run.device_type == "cpu" else 1e-3  # GPUs add in no fixed order
+    run.check("weights match a direct run", max_difference(from_file, direct), at_most=limit)
     if not written[0].is_installed:
         _remove_compiled(written[0].entry.parent, named[0])
-    return from_file, direct
+    return True
 
 
 def _remove_compiled(program: Path, workload: Workload) -> None:
@@ -135,14 +123,15 @@ def _remove_compiled(program: Path, workload: Workload) -> None:
                 compiled.parent.rmdir()
 
 
-def show_losses(run: Run, from_file: Rehearsal, direct: Rehearsal, label: str) -> None:
+def show_losses(run: Run, label: str) -> None:
     """Both rehearsals' loss curves. ``label`` names the file, as in "from job.sbatch"."""
     from everyrank import plots
 
     figure, axes = plots.subplots()
-    steps = range(1, len(direct.losses) + 1)
-    axes.plot(steps, direct.losses, color=plots.SERIES_COLORS[0], label="run directly")
-    axes.plot(steps, from_file.losses, "o", color=plots.SERIES_COLORS[2], label=label)
+    direct, from_file = _losses(run, _DIRECT), _losses(run, _FROM_FILE)
+    steps = range(1, len(direct) + 1)
+    axes.plot(steps, direct, color=plots.SERIES_COLORS[0], label="run directly")
+    axes.plot(steps, from_file, "o", color=plots.SERIES_COLORS[2], label=label)
     axes.set(xlabel="step", ylabel="training loss (nats)")
     axes.legend()
     run.show(figure, "rehearsal", f"The losses {label} lie on the curve of a direct run.")

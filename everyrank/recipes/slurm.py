@@ -12,6 +12,7 @@ from pathlib import Path
 from torch.distributed.run import get_args_parser
 
 from everyrank.errors import BadInput
+from everyrank.flags import Parser
 from everyrank.recipes import install, named
 from everyrank.recipes.flags import one_line
 from everyrank.recipes.shipping import PROGRAM
@@ -43,22 +44,23 @@ class SlurmJob:
     save_seconds: int
     python: str
     out: str
-    #: The trainer's ``--device``.
-    device: str
-    #: The name of one of ours, or the path of a copy's ``main.py`` from the job's folder.
-    trainer: str
+    workload: Workload
     arguments: Sequence[str]
     variables: Mapping[str, str] = field(default_factory=dict)
     #: The words between ``srun`` and the command.
     container: Sequence[str] = ()
-    #: In place of a trainer, the path of a script from the job's folder.
-    script: str = ""
-    #: Folders for ``PYTHONPATH``, as paths from the script's.
-    imports: Sequence[str] = ()
     #: The names of the variables that the shell which submits the job must have.
     secrets: Sequence[str] = ()
     #: The lines of a requirements file, which the job installs when it starts.
     requirements: str = ""
+
+    @property
+    def device(self) -> str:
+        """The ``--device`` among a trainer's flags. A script's flags mean nothing to us."""
+        parser = Parser(add_help=False)
+        parser.add_argument("--device", type=str.lower, default="auto")
+        arguments = self.arguments if self.workload.is_trainer else []
+        return parser.parse_known_args(arguments)[0].device
 
     @property
     def device_type(self) -> str:
@@ -68,17 +70,7 @@ class SlurmJob:
     @property
     def added_arguments(self) -> list[str]:
         """What the job script puts after ``arguments``."""
-        return [] if self.script else ["--device", self.device_type, "--out", self.out]
-
-
-def trainer_line(workload: Workload) -> str:
-    if not workload.is_trainer:
-        return ""
-    return workload.name if workload.is_installed else f"{PROGRAM}/main.py"
-
-
-def script_line(workload: Workload) -> str:
-    return "" if workload.is_trainer else f"{PROGRAM}/{workload.project.entry}"
+        return ["--device", self.device_type, "--out", self.out] if self.workload.is_trainer else []
 
 
 @dataclass(frozen=True)
@@ -152,13 +144,16 @@ def render(job: SlurmJob) -> str:
     variables = {"NCCL_DEBUG": "WARN", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": job.save_seconds}
     variables |= job.variables
     values = {f"#SBATCH --{name}": str(value) for name, value in options.items()}
-    for name in ("python", "out", "trainer", "script"):
-        values[name] = shlex.quote(getattr(job, name))
+    project = job.workload.project
+    code = job.workload.name if job.workload.is_installed else f"{PROGRAM}/{project.entry}"
+    trainer, script = (code, "") if job.workload.is_trainer else ("", code)
+    texts = {"python": job.python, "out": job.out, "trainer": trainer, "script": script}
+    values |= {name: shlex.quote(text) for name, text in texts.items()}
     values |= {"device": job.device_type, "arguments": _array(job.arguments)}
     values |= {"variables": _array([f"{name}={value}" for name, value in variables.items()])}
     values["container"] = _array(job.container)
     values["secrets"] = _array(job.secrets)
-    values["imports"] = shlex.quote(":".join(job.imports))
+    values["imports"] = shlex.quote(":".join(project.import_path))
     values["installer"] = shlex.quote(INSTALLER.name if job.requirements else "")
 
     lines = []

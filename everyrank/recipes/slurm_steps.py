@@ -18,16 +18,14 @@ LOG_IN = Step(
 _UNPACK = f"tar -xf - -C {PROGRAM}"
 
 
-def steps(
-    job: slurm.SlurmJob, workload: Workload, config: Config | None, folder: str | None = None
-) -> list[Step]:
+def steps(job: slurm.SlurmJob, config: Config | None, folder: str | None = None) -> list[Step]:
     """They need the variable ``login``, for ``ssh``.
 
     :param folder: the job's folder, if it is on the shared disk already. The commands up to the
         fetch are then for the login node itself.
     """
-    shared, is_there = str(PurePosixPath(job.out).parent), folder is not None
-    folder = folder or str(PurePosixPath(shared, "jobs", job.name))
+    workload, is_there = job.workload, folder is not None
+    folder = folder or str(PurePosixPath(job.out).parent / "jobs" / job.name)
 
     def in_the_folder(command: str) -> str:
         return command if is_there else _over_ssh(f"cd {shlex.quote(folder)} && {command}")
@@ -35,7 +33,7 @@ def steps(
     def copy(item: LeftBehind) -> str:
         return f"{note.pack_local(item, workload.project)} | {in_the_folder(_UNPACK)}"
 
-    found = [] if is_there else [_send(job, workload, folder)]
+    found = [] if is_there else [_send(job, folder)]
     found += note.copy_steps(workload, copy)
     found += note.input_steps(workload, config, "on a disk that all nodes share")
     if job.requirements:
@@ -61,8 +59,8 @@ def _over_ssh(command: str) -> str:
     return f'ssh "$login" {shlex.quote(command)}'
 
 
-def _send(job: slurm.SlurmJob, workload: Workload, folder: str) -> Step:
-    names = [*slurm.files(job), *([] if workload.is_installed else [PROGRAM])]
+def _send(job: slurm.SlurmJob, folder: str) -> Step:
+    names = [*slurm.files(job), *([] if job.workload.is_installed else [PROGRAM])]
     unpack = _over_ssh(f"mkdir -p {shlex.quote(folder)} && tar -xf - -C {shlex.quote(folder)}")
     text = "It goes to a disk that all nodes share. The job reads its files there at each start."
     return Step("Copy the job", text, [f"tar -cf - {' '.join(names)} | {unpack}"])

@@ -14,7 +14,6 @@ from typing import Any
 
 from everyrank import catalog
 from everyrank.errors import BadInput
-from everyrank.flags import Parser
 from everyrank.recipes import modules, named, requirements
 from everyrank.recipes.flags import refuse_own_flags
 from everyrank.recipes.project import Project, gather
@@ -71,14 +70,20 @@ class Workload:
         return [path for path in found if path.name]
 
     def inputs(self, config: Config | None) -> dict[str, Path]:
-        """:func:`input_paths`, without those among a copy's own files."""
-        folder = self.entry.parent
-        return {
-            flag: path
-            for flag, path in input_paths(config).items()
-            if self.is_installed
-            or not ((folder / path).is_relative_to(folder) and (folder / path).exists())
-        }
+        """The files that a trainer's job reads, by their flags, without a copy's own files."""
+        folder, found = self.entry.parent, {}
+        for name in config.PATHS if config else ():
+            value = getattr(config, name)
+            if isinstance(value, str):  # a name on the Hugging Face Hub is no file
+                file = named.without_function(value)
+                is_path = file.startswith(("/", "./", "../", "~")) or file.endswith(_LOCAL_FILE)
+                value = Path(file) if is_path else None
+            if not value or name in ("out", "cache", "server"):
+                continue
+            path = folder / value
+            if self.is_installed or not (path.is_relative_to(folder) and path.exists()):
+                found[f"--{name.replace('_', '-')}"] = value
+        return found
 
     def cluster_inputs(self, config: Config | None) -> list[str]:
         """The paths that the job may read on the cluster, each after its flag."""
@@ -113,11 +118,11 @@ class Workload:
             except BadInput as error:
                 raise BadInput(f"{self.name}: {error}") from None
 
-    def arguments(self, given: Sequence[str], default: Sequence[str] = ()) -> list[str]:
-        """The flags after ``--``. A trainer that was given none gets ``default``."""
+    def arguments(self, default: Sequence[str] = ()) -> list[str]:
+        """The flags after ``--``, or else ``default``."""
         if self.is_trainer:
-            refuse_own_flags(given)
-        return list(given or (default if self.is_trainer else ()))
+            refuse_own_flags(self.given)
+        return list(self.given or default)
 
     def config(self, arguments: Sequence[str], world_size: int) -> Config | None:
         """The flags as the trainer will read them on ``world_size`` ranks. None for a script.
@@ -131,12 +136,6 @@ class Workload:
         folder = Path() if self.is_installed else self.entry.parent
         with self.imported("settings") as settings, chdir(folder):
             return settings.validate(settings.parse(arguments), world_size)
-
-    def device(self, arguments: Sequence[str]) -> str:
-        """The ``--device`` among a trainer's flags. A script's flags mean nothing to us."""
-        parser = Parser(add_help=False)
-        parser.add_argument("--device", type=str.lower, default="auto")
-        return parser.parse_known_args(arguments)[0].device if self.is_trainer else "auto"
 
     def requirements(self, config: Config | None) -> str:
         """What the job needs installed: its ``requirements.txt``, and what its flags ask for."""
@@ -163,20 +162,6 @@ def fingerprint(files: Mapping[str, Path]) -> str:
     for name, path in sorted(files.items()):
         digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()[:16]
-
-
-def input_paths(config: Config | None) -> dict[str, Path]:
-    """The files that a job reads, by their flags. A name on the Hugging Face Hub is no file."""
-    found = {}
-    for name in config.PATHS if config else ():
-        value = getattr(config, name)
-        if isinstance(value, str):
-            file = named.without_function(value)
-            is_path = file.startswith(("/", "./", "../", "~")) or file.endswith(_LOCAL_FILE)
-            value = Path(file) if is_path else None
-        if value and name not in ("out", "cache", "server"):
-            found[f"--{name.replace('_', '-')}"] = value
-    return found
 
 
 def _defines(file: Path, function: str) -> bool:

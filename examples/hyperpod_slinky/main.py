@@ -60,11 +60,10 @@ NAT gateway.
 Size the model
 --------------
 
-AdamW keeps 16 bytes for each parameter: the weight, its gradient and two averages. FSDP divides
-those among the GPUs. The activations, the logits and the layer that is gathered at the moment come
-on top, and the :doc:`planner </guides/planner>` estimates them. Flags after ``--`` override
-those in ``MODEL``, and a model that does not fit is refused. With ``--trainer DIR`` or ``--script
-FILE``, your code gets your flags alone.
+With AdamW, a parameter takes :doc:`16 bytes </intermediate/fsdp/main>`, and the :doc:`planner
+</guides/planner>` estimates the rest. Flags after ``--`` override those in ``MODEL``, and a model
+that does not fit is refused. With ``--trainer DIR`` or ``--script FILE``, your code gets your flags
+alone.
 """
 
 import everyrank.launch.early  # before torch, this starts the ranks sooner
@@ -109,7 +108,7 @@ flags = run.flags
 
 workload = recipes.named_workload(flags)
 language_model = recipes.installed_trainer("language_model")
-arguments = workload.arguments(flags.arguments)
+arguments = workload.arguments()
 if workload == language_model:
     mesh = ["--fsdp", str(flags.nodes), "--batch", str(4 * flags.nodes)]
     arguments = [*shlex.split(MODEL), *mesh, "--data", f"{flags.shared}/data", *arguments]
@@ -214,10 +213,7 @@ job = slurm.SlurmJob(
     save_seconds=600,
     python=flags.python,
     out=f"{flags.shared}/{flags.name}",
-    device=workload.device(arguments),
-    trainer=slurm.trainer_line(workload),
-    script=slurm.script_line(workload),
-    imports=workload.project.import_path,
+    workload=workload,
     arguments=arguments,
     variables={**nccl, "GLOO_SOCKET_IFNAME": "eth0", **dict(flags.env)},
     secrets=flags.secret,
@@ -225,7 +221,7 @@ job = slurm.SlurmJob(
 slurm.refuse_mistakes(job, run.out)
 if flags.chart:
     files["rendered.yaml"] = manifests.render(flags.chart, files["values.yaml"])
-steps = [*setup_steps.steps(files["values.yaml"]), *slurm_steps.steps(job, workload, config)]
+steps = [*setup_steps.steps(files["values.yaml"]), *slurm_steps.steps(job, config)]
 recipes.ship(run, workload, {**files, **slurm.files(job)}, [*steps, setup_steps.TEAR_DOWN])
 note.warn_of_lost_outputs(workload, flags.shared)
 script = run.out / "job.sbatch"
@@ -393,11 +389,11 @@ run.finish()
 # What has run
 # ------------
 #
-# .. records::
+# :doc:`The status page </guides/status>` says what these records mean, and what has not run.
+# The commands above and HyperPod's part in a replacement have never run: they come from the
+# documentation of AWS and Slinky. The Slurm of the records is older than Slinky's.
 #
-# The tests have no image, operator or pod, and the memory is an estimate. Their Slurm is older than
-# Slinky's, its nodes are network namespaces, and its ranks use CPUs. The commands above and
-# HyperPod's part in a replacement come from the documentation of AWS and Slinky.
+# .. records::
 #
 # What goes wrong
 # ---------------

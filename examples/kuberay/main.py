@@ -127,17 +127,11 @@ Two autoscalers work in turn. Ray Train asks for GPUs, so Ray's autoscaler adds 
 fit on no node, so the cloud's autoscaler adds nodes. The head and the workers mount the same
 **claim**, which is Kubernetes' handle on a volume: a pod's own disk is lost with the pod.
 
-.. tab-set::
+.. literalinclude:: /examples/kuberay/rayjob.yaml
+   :language: yaml
+   :caption: rayjob.yaml
 
-   .. tab-item:: rayjob.yaml
-
-      .. literalinclude:: /examples/kuberay/rayjob.yaml
-         :language: yaml
-
-   .. tab-item:: rayjob-kind.yaml
-
-      .. literalinclude:: /examples/kuberay/rayjob-kind.yaml
-         :language: yaml
+For kind, the recipe makes the pods smaller, and gives each worker one CPU in place of the GPU.
 
 .. dropdown:: The shared volume on each platform
 
@@ -193,7 +187,8 @@ Fill in the files
 
       .. code-block:: bash
 
-         everyrank run kuberay --out job --platform gke --image "$IMAGE" \\
+         PLATFORM=(--platform gke)
+         everyrank run kuberay --out job "${PLATFORM[@]}" --image "$IMAGE" \\
              --name pets --workers 4 -- --preset finetune --data /shared/photos
 
    .. tab-item:: EKS
@@ -201,7 +196,8 @@ Fill in the files
 
       .. code-block:: bash
 
-         everyrank run kuberay --out job --platform eks --image "$IMAGE" --efs "$EFS" \\
+         PLATFORM=(--platform eks --efs "$EFS")
+         everyrank run kuberay --out job "${PLATFORM[@]}" --image "$IMAGE" \\
              --name pets --workers 2 -- --preset finetune --data /shared/photos
 
    .. tab-item:: kind, on CPUs
@@ -209,7 +205,8 @@ Fill in the files
 
       .. code-block:: bash
 
-         everyrank run kuberay --out job --platform kind --image "$IMAGE" \\
+         PLATFORM=(--platform kind)
+         everyrank run kuberay --out job "${PLATFORM[@]}" --image "$IMAGE" \\
              --name pets --workers 2 -- --steps 1000 --data /shared/photos
 
 The flags after ``--`` are those of the trainer, by default the :doc:`image classifier
@@ -237,7 +234,7 @@ flags = run.flags
 workload = recipes.named_workload(flags)
 default = ["--steps", "1000", "--checkpoint-every", "250", "--augment"]
 is_default = workload == recipes.installed_trainer(entrypoint.DEFAULT_TRAINER)
-given = workload.arguments(flags.arguments, default if is_default else [])
+given = workload.arguments(default if is_default else [])
 
 rayjob, storage = manifests.rayjob(flags, workload, given), manifests.storage(flags)
 check.refuse_mistakes(rayjob, workload)
@@ -265,8 +262,7 @@ print(f"Wrote rayjob.yaml and storage.yaml for {flags.platform}, and the image's
 # -------------
 #
 # Read the entrypoint back from the file, as ``train.py`` will. Then run the trainer on two local
-# ranks twice, cut down to a few steps: as the file names it, and as you did. A ``--script`` is not
-# run, and the recipe says so.
+# ranks twice, cut down to a few steps: as the file names it, and as you did.
 
 (written,) = kubernetes.load(run.out / "rayjob.yaml")
 job = entrypoint.read(written["spec"]["entrypoint"])
@@ -276,15 +272,15 @@ added = ["--device", job.device, "--out", out] if workload.is_trainer else []
 run.check("the trainer gets the flags that you gave", job.arguments == given + added, equals=True)
 
 shipped = entrypoint.workload_of(job, run.out)
-rehearsals = recipes.compare_rehearsals(
+rehearsed = recipes.compare_rehearsals(
     run, named=(workload, given), written=(shipped, job.arguments)
 )
 
 # %%
 # The dots lie on the line: nothing was lost or changed on the way through the manifest.
 
-if rehearsals:
-    recipes.show_losses(run, *rehearsals, "from rayjob.yaml")
+if rehearsed:
+    recipes.show_losses(run, "from rayjob.yaml")
 run.finish()
 
 # %%
@@ -302,34 +298,20 @@ run.finish()
 #
 #    (cd job && curl -fLO WHEEL_URL)    # everyrank's wheel, from this site
 #
-# .. tab-set::
+# For GKE and EKS:
 #
-#    .. tab-item:: GKE
-#       :sync: gke
+# .. code-block:: bash
 #
-#       .. code-block:: bash
+#    docker build --platform linux/amd64 -t "$IMAGE" job
+#    docker push "$IMAGE"
 #
-#          docker build --platform linux/amd64 -t "$IMAGE" job
-#          docker push "$IMAGE"
+# For kind, with no ``--platform``, the image suits your own machine, which may be an Arm Mac:
 #
-#    .. tab-item:: EKS
-#       :sync: eks
+# .. code-block:: bash
 #
-#       .. code-block:: bash
-#
-#          docker build --platform linux/amd64 -t "$IMAGE" job
-#          docker push "$IMAGE"
-#
-#    .. tab-item:: kind, on CPUs
-#       :sync: kind
-#
-#       With no ``--platform``, the image suits your own machine, which may be an Arm Mac.
-#
-#       .. code-block:: bash
-#
-#          docker build --build-arg KIND=cpu \
-#              --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cpu -t "$IMAGE" job
-#          kind load docker-image "$IMAGE"
+#    docker build --build-arg KIND=cpu \
+#        --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cpu -t "$IMAGE" job
+#    kind load docker-image "$IMAGE"
 #
 # **Submit.** The third command copies your photos, and the last starts the job.
 #
@@ -373,44 +355,15 @@ run.finish()
 # needs a new tag. The job copies that code to ``/shared/mine.program`` and starts it there, so what
 # it writes to a relative path outlasts its pod.
 #
-# .. tab-set::
+# .. code-block:: bash
 #
-#    .. tab-item:: GKE
-#       :sync: gke
+#    IMAGE=${IMAGE%:*}:mine-1
+#    everyrank run kuberay --out job "${PLATFORM[@]}" --image "$IMAGE" \
+#        --name mine --script train.py --secret HF_TOKEN -- --out /shared/mine
 #
-#       .. code-block:: bash
-#
-#          IMAGE=${IMAGE%:*}:mine-1
-#          everyrank run kuberay --out job --platform gke --image "$IMAGE" \
-#              --name mine --script train.py --secret HF_TOKEN -- --out /shared/mine
-#          docker build --platform linux/amd64 -t "$IMAGE" job
-#          docker push "$IMAGE"
-#
-#    .. tab-item:: EKS
-#       :sync: eks
-#
-#       .. code-block:: bash
-#
-#          IMAGE=${IMAGE%:*}:mine-1
-#          everyrank run kuberay --out job --platform eks --image "$IMAGE" --efs "$EFS" \
-#              --name mine --script train.py --secret HF_TOKEN -- --out /shared/mine
-#          docker build --platform linux/amd64 -t "$IMAGE" job
-#          docker push "$IMAGE"
-#
-#    .. tab-item:: kind, on CPUs
-#       :sync: kind
-#
-#       .. code-block:: bash
-#
-#          IMAGE=${IMAGE%:*}:mine-1
-#          everyrank run kuberay --out job --platform kind --image "$IMAGE" \
-#              --name mine --script train.py --secret HF_TOKEN -- --out /shared/mine
-#          docker build --build-arg KIND=cpu \
-#              --build-arg TORCH_INDEX=https://download.pytorch.org/whl/cpu -t "$IMAGE" job
-#          kind load docker-image "$IMAGE"
-#
-# The workers get the token from a Kubernetes Secret, so it is in no file of the job's. Run the last
-# command when the job has ended. It leaves out the script's ``data``, if you copied that there.
+# Build the image again, and push or load it, with the commands above. The workers get the token
+# from a Kubernetes Secret, so it is in no file of the job's. Run the last command when the job has
+# ended. It leaves out the script's ``data``, if you copied that there.
 #
 # .. code-block:: bash
 #
@@ -479,14 +432,10 @@ run.finish()
 # What has run
 # ------------
 #
-# The tests submit the manifest's entrypoint to a real Ray cluster, whose head and two worker nodes
-# are network namespaces of one machine, with ranks on CPUs. The manifests are only validated, by a
-# real Kubernetes API server with KubeRay's schemas:
+# :doc:`The status page </guides/status>` says what these records mean, and what has not run.
+# The commands for GKE, EKS and kind have never run: they come from their documentation.
 #
 # .. records::
-#
-# Those tests have no operator, pods, autoscalers, image, NFS or GPUs. The commands for GKE, EKS and
-# kind come from their documentation.
 #
 # What goes wrong
 # ---------------

@@ -50,7 +50,7 @@ def rayjob(
         raise BadInput(f"--mount must be a folder of its own. This one would hide {WORKDIR}.")
     if ":" in flags.mount:
         raise BadInput("--mount can have no colon in its path.")
-    (job,) = load(HERE / ("rayjob.yaml" if on_gpus else "rayjob-kind.yaml"))
+    (job,) = load(HERE / "rayjob.yaml")
     words = ["--workers", str(flags.workers), "--device", "cuda" if on_gpus else "cpu"]
     words += ["--wait", str(flags.wait), "--out", f"{flags.mount}/{flags.name}"]
     words += [*entrypoint.workload_flags(workload), "--", *arguments]
@@ -66,6 +66,14 @@ def rayjob(
     workers["template"]["spec"]["containers"][0]["env"] = _variables(flags)
     for group in (head, workers):
         container = group["template"]["spec"]["containers"][0]
+        if not on_gpus:
+            container["image"] = "everyrank-ray:cpu"
+            # One CPU, so one rank in each worker pod.
+            container["resources"]["limits"] = {
+                "cpu": 1,
+                "memory": "4Gi" if group is head else "2Gi",
+            }
+            group["template"]["spec"].pop("tolerations", None)
         container["image"] = flags.image or container["image"]
         container["volumeMounts"][0]["mountPath"] = flags.mount
         if group is workers and (gpus := flags.gpus_per_node):

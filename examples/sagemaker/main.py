@@ -13,13 +13,6 @@ script </guides/own-code>`, and rehearses a trainer on your machine.
    S3 gives each host the code, the data and all checkpoints. Each host runs torchrun and uploads
    its own part of each checkpoint. At the end, rank 0's model goes to S3 as one archive.
 
-The tests submit through the real SDK to moto, a mock of AWS, and hold the request against the API's
-own model. Then they run the SDK's entry point on two stand-in hosts, interrupt it, and resume it
-through to the artifact. Those hosts copy files as AWS's guide describes, and have none of AWS's
-images, IAM, GPUs or SMDDP.
-
-.. records::
-
 What you need
 -------------
 
@@ -111,7 +104,7 @@ print(f"{flags.hosts} × {flags.instance_type}, {per_host} rank(s) on each: worl
 
 workload, on_gpus = recipes.named_workload(flags), limits.GPUS[flags.instance_type] > 0
 default = DEFAULTS.get(workload.name, "") if workload.is_installed else ""
-given = workload.arguments(flags.arguments, shlex.split(default))
+given = workload.arguments(shlex.split(default))
 if workload.is_trainer:
     refuse_own_flags(given, ["--cache", "--device", "--synced-out"])
     if "--prove" in given:
@@ -217,8 +210,7 @@ recipes.ship(
 # -------------
 #
 # Read the file back, and turn its hyperparameters into flags as the entry script will. The trainer
-# must understand them as it does yours. Then train a small model with each set on 2 local ranks. A
-# ``--script`` is not run, and the recipe says so.
+# must understand them as it does yours. Then train a small model with each set on 2 local ranks.
 
 written = json.loads((run.out / "job/job.json").read_bytes())
 ranks = written["compute"]["instance_count"] * written["torchrun"]["process_count_per_node"]
@@ -231,11 +223,8 @@ else:
     script, arrived = hyperparameters.to_script(values)
     shipped, same = recipes.find_script(program / script), arrived == given
 run.check("every flag arrives as it was given", same, equals=True)
-rehearsals = recipes.compare_rehearsals(
-    run, (workload, given), (shipped, arrived), check="the job's weights match a direct run"
-)
-if rehearsals:
-    recipes.show_losses(run, *rehearsals, "from job.json")
+if recipes.compare_rehearsals(run, named=(workload, given), written=(shipped, arrived)):
+    recipes.show_losses(run, "from job.json")
 print("Nothing was sent to AWS. To start the job, follow job/JOB.md in --out.")
 run.finish()
 
@@ -287,9 +276,8 @@ run.finish()
 #    mkdir -p mine
 #    aws s3 cp s3://my-bucket/mine/output/$JOB/output/model.tar.gz - | tar -xzf - -C mine
 #
-# The first has what the script wrote in ``/opt/ml/checkpoints``. The artifact has what it wrote in
-# ``/opt/ml/model`` and, under ``program``, in its own folder. Those reach S3 only when the script
-# ends, so it can resume from ``/opt/ml/checkpoints`` alone.
+# What the script wrote in its own folder is in the artifact, under ``program``. The artifact
+# reaches S3 only when the script ends, so the script can resume from ``/opt/ml/checkpoints`` alone.
 #
 # Spot instances and checkpoints
 # ------------------------------
@@ -352,6 +340,13 @@ run.finish()
 #    aws s3 mv --recursive s3://my-bucket/mine/ from-s3/mine
 #    aws secretsmanager delete-secret --secret-id AmazonSageMaker-everyrank-mine-HF_TOKEN \
 #        --force-delete-without-recovery
+#
+# What has run
+# ------------
+#
+# :doc:`The status page </guides/status>` says what these records mean, and what has not run.
+#
+# .. records::
 #
 # What goes wrong
 # ---------------

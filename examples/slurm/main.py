@@ -46,10 +46,9 @@ is the :doc:`language model </recipes/language_model/main>`. For other code:
    everyrank run slurm --script train.py --name mine --out /shared/jobs/mine --secret HF_TOKEN \\
        -- --out /shared/mine
 
-Your code is copied to ``program/`` beside the job script, with the modules that it imports and the
-small files that its flags name. The job runs that copy, in its own folder. ``JOB.md``, beside it,
-has each command that is left to run, through to fetching the result. The recipe fills in the top of
-this file, which you can also edit by hand:
+The job runs :doc:`a copy of your code </guides/own-code>`, in ``program/``. ``JOB.md``, beside it,
+has each command that is left to run. The recipe fills in the top of this file, which you can also
+edit by hand:
 
 .. literalinclude:: /everyrank/recipes/job.sbatch
    :language: bash
@@ -62,8 +61,7 @@ needs a ``--node-rank``. Each start begins with :doc:`everyrank doctor </guides/
 tests the GPUs, the network and the disk before the trainer depends on them.
 
 If your code has a ``requirements.txt``, the job first installs what ``--python`` lacks of it. That
-goes into an environment of the job's own, and yours stays as it is. ``sbatch`` hands the job the
-variables of your shell, so export each ``--secret`` before you submit.
+goes into an environment of the job's own, and yours stays as it is.
 """
 
 import everyrank.launch.early  # before torch, this starts the ranks sooner
@@ -94,8 +92,7 @@ gpus, ranks_per_node = flags.gpus_per_node, max(flags.gpus_per_node, 1)
 world_size = flags.nodes * ranks_per_node
 workload = recipes.named_workload(flags)
 gpu_preset = ["--preset", "gpu", "--data", f"{flags.shared}/data"]
-default = gpu_preset if workload.has_preset("gpu") else []
-arguments = workload.arguments(flags.arguments, default)
+arguments = workload.arguments(default=gpu_preset if workload.has_preset("gpu") else [])
 config = workload.config(arguments, world_size)  # None for a script, whose flags we cannot check
 slurm.require_full_paths(workload, config, run.out)
 if flags.container and config:
@@ -110,10 +107,7 @@ job = slurm.SlurmJob(
     save_seconds=flags.save_seconds,
     python=flags.python,
     out=f"{flags.shared}/{flags.name}",
-    device=workload.device(arguments),
-    trainer=slurm.trainer_line(workload),
-    script=slurm.script_line(workload),
-    imports=workload.project.import_path,
+    workload=workload,
     requirements=workload.requirements(config),
     arguments=arguments,
     variables=dict.fromkeys(interfaces, flags.interface) | dict(flags.env),
@@ -124,9 +118,9 @@ slurm.refuse_mistakes(job, run.out)
 if job.device_type == "cuda":
     recipes.require_fit(workload, arguments, world_size, flags.gpu)
 if run.out.is_relative_to(flags.shared):
-    steps = slurm_steps.steps(job, workload, config, str(run.out))
+    steps = slurm_steps.steps(job, config, str(run.out))
 else:
-    steps = [slurm_steps.LOG_IN, *slurm_steps.steps(job, workload, config)]
+    steps = [slurm_steps.LOG_IN, *slurm_steps.steps(job, config)]
 recipes.ship(run, workload, slurm.files(job), steps)
 script = run.out / "job.sbatch"
 print(f"Wrote {script}")
@@ -138,8 +132,7 @@ print(f"Wrote {script}")
 # A mistake in a job script costs a wait in the queue, so find it here. ``read_back`` runs the
 # written file in bash, with stand-ins for Slurm's commands, and hands the words that ``srun`` got
 # to ``torchrun``'s own parser. Then the trainer and the flags that the file names run on 2 local
-# ranks, with a small model, and so do those that you named. A ``--script`` is not run, and the
-# recipe says so.
+# ranks, with a small model, and so do those that you named.
 
 launch = slurm.read_back(script)[-1]
 torchrun = launch.torchrun
@@ -151,15 +144,15 @@ run.check("the nodes number themselves", torchrun.rdzv_backend == "c10d", equals
 unchanged = launch.arguments == arguments + job.added_arguments
 run.check("the trainer gets your flags unchanged", unchanged, equals=True)
 
-rehearsals = recipes.compare_rehearsals(
+rehearsed = recipes.compare_rehearsals(
     run, named=(workload, arguments), written=(launch.workload, launch.arguments)
 )
 
 # %%
 # The points lie on the curve: nothing was lost or changed on the way through the script.
 
-if rehearsals:
-    recipes.show_losses(run, *rehearsals, "from job.sbatch")
+if rehearsed:
+    recipes.show_losses(run, "from job.sbatch")
 run.finish()
 
 # %%
@@ -248,13 +241,9 @@ run.finish()
 # What has run
 # ------------
 #
-# The tests submit the written script to a real Slurm, whose nodes are network namespaces of one
-# machine:
+# :doc:`The status page </guides/status>` says what these records mean, and what has not run.
 #
 # .. records::
-#
-# The ranks there compute on CPUs over gloo, and the GPUs that Slurm hands out are only device
-# files. Of ``--container``, the tests check only the words that it writes.
 #
 # What goes wrong
 # ---------------

@@ -45,8 +45,8 @@ LESSON = Lesson(
         ),
         Break(
             "our trainer in place of the script",
-            "trainer=slurm.trainer_line(workload),\n    script=slurm.script_line(workload),",
-            'trainer="language_model",',
+            "workload=workload,",
+            "workload=language_model,",
             (NAMED,),
             flags=("--script", TEMPLATE),
         ),

@@ -119,9 +119,19 @@ def test_a_mistake_in_a_manifest_is_named(mistake):
         refuse_mistakes(job)
 
 
-@pytest.mark.parametrize(("platform", "file"), [("gke", "rayjob"), ("kind", "rayjob-kind")])
-def test_the_files_on_the_page_are_what_the_defaults_write(platform, file):
-    assert rayjob("--platform", platform) == yaml.safe_load(harness.source(NAME, f"{file}.yaml"))
+def test_the_file_on_the_page_is_what_the_defaults_write():
+    assert rayjob() == yaml.safe_load(harness.source(NAME, "rayjob.yaml"))
+
+
+def test_on_kind_the_pods_are_small_and_ask_for_no_gpu():
+    job = rayjob("--platform", "kind")
+    refuse_mistakes(job)
+    (head,) = job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"]
+    assert head["resources"]["limits"] == {"cpu": 1, "memory": "4Gi"}
+    assert limits(job) == {"cpu": 1, "memory": "2Gi"}
+    assert head["image"] == pod(job)["containers"][0]["image"] == "everyrank-ray:cpu"
+    assert "--device cpu" in job["spec"]["entrypoint"]
+    assert GPU not in yaml.safe_dump(job)
 
 
 def test_a_count_in_quotes_is_named():

@@ -89,7 +89,7 @@ def test_a_variable_that_is_never_set_is_found():
 
 def everyrank_commands(lines, home):
     """The words of each, as bash gives them to it."""
-    wanted = r"everyrank |IMAGE="
+    wanted = r"everyrank |IMAGE=|PLATFORM="
     script = "\n".join(line for line in lines if re.match(wanted, line))
     printing = r"""everyrank() { printf '%s\0' "$@"; echo; }; """
     env = {**ANSWERS, "HOME": str(home), "PATH": os.defpath}

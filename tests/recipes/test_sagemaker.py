@@ -11,7 +11,7 @@ from everyrank import catalog
 from tests import harness
 from tests.harness import Break, Lesson
 from tests.recipes.scripts import project
-from tests.recipes.test_slurm import NAMED, TEMPLATE
+from tests.recipes.test_slurm import NAMED, TEMPLATE, WEIGHTS
 
 NAME = "sagemaker"
 ARRIVES = "every flag arrives as it was given"
@@ -32,7 +32,7 @@ LESSON = Lesson(
             "false read as true",
             '"false": "--no-{}"',
             '"false": "--{}"',
-            (ARRIVES, "the job's weights match a direct run"),
+            (ARRIVES, WEIGHTS),
             ("--trainer", "image_classifier", "--", "--no-augment"),
             file="hyperparameters.py",
         ),

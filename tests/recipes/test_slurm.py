@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from everyrank import BadInput, catalog
+from everyrank import BadInput, catalog, recipes
 from everyrank.recipes import slurm
 from tests import harness
 from tests.harness import Break, Lesson
@@ -92,7 +92,9 @@ def test_any_text_reaches_the_trainer_as_it_is(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     chance = random.Random(0)
     pieces = [*" '\"\\$`;&|<>(){}[]*?!#%~=,:-é", "$(touch planted)", "--x", "out=", "#SBATCH "]
-    job = slurm.SlurmJob("a", 1, 1, 1, 60, 60, "", "", "auto", "language_model", [])
+    job = slurm.SlurmJob(
+        "a", 1, 1, 1, 60, 60, "", "", recipes.installed_trainer("language_model"), []
+    )
     for _ in range(40):
         python, out, *words = ("".join(chance.choices(pieces, k=12)) for _ in range(12))
         job = dataclasses.replace(job, python=python, out=f"/{out}", arguments=words)
