@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -143,7 +142,10 @@ def write(
             peft_config.revision = huggingface.pin(source.name, source.folder)["revision"]
             peft_config.save_pretrained(folder / "adapter")
             save_file(adapter, folder / "adapter/adapter_model.safetensors", _METADATA)
-        return len(files.shapes.items() - _shapes_in(folder).items()) if files else 0
+        lacking = set(files.shapes.items()) if files else set()
+        for path in folder.glob("*.safetensors"):
+            lacking.difference_update(pretrained.shapes_in(path).items())
+        return len(lacking)
 
 
 def _under_the_sources_names(
@@ -158,15 +160,6 @@ def _under_the_sources_names(
                 yield key, tensor
     for key in untouched:
         yield key, files.stored(key)
-
-
-def _shapes_in(folder: Path) -> dict[str, torch.Size]:
-    shapes = {}
-    for path in folder.glob("*.safetensors"):
-        with safe_open(path, "pt") as file:
-            for key in file.keys():  # noqa: SIM118
-                shapes[key] = torch.Size(file.get_slice(key).get_shape())
-    return shapes
 
 
 def _whole(tensor: Tensor) -> Tensor:

@@ -128,6 +128,12 @@ def skeleton(pretrained: Pretrained, dtype: torch.dtype = torch.float32, **optio
     return model.eval()  # no dropout, whose masks would differ with the mesh
 
 
+def shapes_in(path: Path) -> dict[str, torch.Size]:
+    with safe_open(path, "pt") as file:
+        keys = file.keys()
+        return {key: torch.Size(file.get_slice(key).get_shape()) for key in keys}
+
+
 class Files:
     """The model's files, under the model's own names and shapes."""
 
@@ -136,23 +142,21 @@ class Files:
 
         self._model = skeleton(pretrained)
         self._file_of: dict[str, Path] = {}
-        shapes = {}
+        self.shapes: dict[str, torch.Size] = {}
         self._conversions: Any = get_model_conversion_mapping(self._model)
         self._aliases = aliases(self._model)
         for path in pretrained.files():
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118
-                    self._file_of[key] = path
-                    shapes[key] = torch.empty(file.get_slice(key).get_shape(), device="meta")
+            for key, shape in shapes_in(path).items():
+                self._file_of[key], self.shapes[key] = path, shape
         # Converting the shapes alone shows what is missing, and which conversions apply.
+        empty = {key: torch.empty(shape, device="meta") for key, shape in self.shapes.items()}
         needed = {self._aliases.get(name, name) for name in self._model.state_dict()}
         needed -= {name for name, _ in self._model.named_buffers()}
-        if missing := sorted(needed - self._convert(shapes, "meta").keys()):
+        if missing := sorted(needed - self._convert(empty, "meta").keys()):
             raise BadInput(
                 f"--model {pretrained.name}: its files lack {listed(missing)}, or hold them in "
                 "other shapes than config.json gives. It may not be a causal LM."
             )
-        self.shapes = {key: tensor.shape for key, tensor in shapes.items()}
         self._renamed = self._find_renamed()
         state = self._model.state_dict()
         saved = self.as_stored({name: state[name] for name in needed})

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from everyrank.common.files import replacing
 from everyrank.data import text
-from everyrank.huggingface.tiny import write_model as write_model  # gpu-check calls it here
 
 _DOCUMENTED = re.compile(r'^def ([a-z]\w*)\(.*\):\n +"""([A-Z][ -~]{10,60}\.)(?:"""|\n)', re.M)
 

@@ -81,8 +81,9 @@ def cut_rows(path: Path, folder: Path) -> tuple[str, str]:
 
 def write_model(folder: Path) -> str:
     """SmolLM2-135M's shape with random weights, which is as fast and needs no download."""
-    with catalog.find(TRAINER).importable():
-        return str(importlib.import_module("sample").write_model(folder, 0, **_SMOLLM2))
+    from everyrank.huggingface import tiny
+
+    return str(tiny.write_model(folder, 0, **_SMOLLM2))
 
 
 def write_rows(folder: Path) -> Path:
