@@ -15,7 +15,8 @@ from everyrank.data import text
 from everyrank.runtime.checks import Check
 
 # Evaluation reads all of the held-out tenth, so only a tiny model gets through it in minutes.
-TINY = ("--width", 4, "--layers", 1, "--heads", 1, "--kv-heads", 1, "--hidden", 4, "--context", 16)
+_SIZES = ("--hidden-size", 4, "--intermediate-size", 4, "--layers", 1, "--context", 16)
+TINY = (*_SIZES, "--heads", 1, "--kv-heads", 1)
 
 
 def peak(corpus: Path, out: Path, *more: object) -> int:
