@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from everyrank import max_difference
+from everyrank import catalog, max_difference
+from everyrank.tools import cli
 from everyrank.tools.verify.script import cli as verify
 from tests import harness
 from tests import minimal_scripts as scripts
@@ -64,6 +65,15 @@ def test_it_imports_only_what_its_page_says_to_install(name):
             imported |= {getattr(module, "name", module).partition(".")[0] for module in modules}
     extras = {"pretrained": {"transformers"}, "lora": {"transformers", "peft"}}.get(name, set())
     assert imported - sys.stdlib_module_names == {"torch", *extras}
+
+
+def test_the_lesson_stays_one_file_and_a_copy_has_both(tmp_path):
+    cli.copy(catalog.find("ddp"), tmp_path / "ddp")
+    copy = catalog.Program(tmp_path / "ddp")
+    assert copy.minimal.read_text("utf-8") == harness.source("ddp", "minimal.py")
+    assert copy.is_one_file
+    (copy.folder / "sibling.py").touch()  # now minimal.py may be one of the program's modules
+    assert not copy.is_one_file and copy.minimal is None
 
 
 @pytest.mark.rotates(1)
