@@ -64,7 +64,29 @@ class Guard:
 
     def enter(self, rank: int) -> None:
         """Guard this process for the rest of its life, with the Python processes that it starts."""
-        _install(self.folder, list(self.direct), rank)
+        global _entered
+        if _entered:  # a guarded script has started a tool that guards: the first guard holds
+            return
+        _entered = True
+        temp = f"{self.folder}/temp"
+        sys.dont_write_bytecode = True
+        os.environ[_VARIABLE] = json.dumps([self.folder, self.direct, rank])
+        startup, path = str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH", "")
+        if startup not in path.split(os.pathsep):
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, path]))
+
+        def in_our_temp(original: Any, prefix: Any, suffix: Any, dir: Any) -> Any:
+            """Temporary files are real, for compilers and sockets, and go with our folder."""
+            prefix, suffix, default, kind = original(prefix, suffix, dir)
+            ours = os.fsencode(temp) if kind is bytes else temp
+            return prefix, suffix, ours if dir is None else default, kind
+
+        patching.wrap("tempfile", "_sanitize_params", in_our_temp)
+        files = overlay.Overlay(self.folder, self.direct, rank)
+        python_files.install(files)
+        native_files.install(files)
+        trackers.install(f"{temp}/trackers{rank}")
+        hub.install()
 
     def changes(self) -> Changes:
         """Call it outside the guard, after the run."""
@@ -73,30 +95,5 @@ class Guard:
 
 def enter_parents_guard() -> None:
     if _VARIABLE in os.environ:
-        _install(*json.loads(os.environ[_VARIABLE]))
-
-
-def _install(folder: str, direct: list[str], rank: int) -> None:
-    global _entered
-    if _entered:  # a guarded script has started a tool that guards: the first guard holds
-        return
-    _entered = True
-    temp = f"{folder}/temp"
-    sys.dont_write_bytecode = True
-    os.environ[_VARIABLE] = json.dumps([folder, direct, rank])
-    startup, path = str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH", "")
-    if startup not in path.split(os.pathsep):
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, path]))
-
-    def in_our_temp(original: Any, prefix: Any, suffix: Any, dir: Any) -> Any:
-        """Temporary files are real, for compilers and sockets, and go with the guard's folder."""
-        prefix, suffix, default, kind = original(prefix, suffix, dir)
-        ours = os.fsencode(temp) if kind is bytes else temp
-        return prefix, suffix, ours if dir is None else default, kind
-
-    patching.wrap("tempfile", "_sanitize_params", in_our_temp)
-    files = overlay.Overlay(folder, direct, rank)
-    python_files.install(files)
-    native_files.install(files)
-    trackers.install(f"{temp}/trackers{rank}")
-    hub.install()
+        folder, direct, rank = json.loads(os.environ[_VARIABLE])
+        Guard(folder, tuple(direct)).enter(rank)

@@ -2,8 +2,9 @@
 
 import os
 import stat
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
 
 
 class DirEntry:
@@ -45,18 +46,12 @@ class DirEntry:
             return 0
 
 
-class Scandir:
+class Scandir(Iterator[DirEntry], AbstractContextManager["Scandir"]):
     def __init__(self, entries: Iterable[DirEntry]) -> None:
         self._entries = iter(entries)
 
-    def __iter__(self) -> Self:
-        return self
-
     def __next__(self) -> DirEntry:
         return next(self._entries)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from everyrank.tools.guard import paths
 from everyrank.tools.guard.overlay import Overlay
 from everyrank.tools.guard.patching import Wrapper, wrap
 from everyrank.tools.guard.real import real_os
@@ -91,7 +90,7 @@ class _Libraries:
     def _location(self, path: Any, use: str) -> Any:
         if not isinstance(path, str | bytes | os.PathLike) or not _is_local(path):
             return path
-        absolute = paths.absolute(self._overlay.view, path)
+        absolute = self._overlay.view.absolute(path)
         if use == READS:
             return self._for_reading(path, absolute)
         if use == FILLS_FOLDER:
@@ -116,11 +115,8 @@ class _Libraries:
             if not _is_local_file_system(kwargs.get("filesystem")):
                 return original(*args, **kwargs)
             if args[position:]:
-                args = (
-                    *args[:position],
-                    self._location(args[position], how),
-                    *args[position + 1 :],
-                )
+                location = self._location(args[position], how)
+                args = (*args[:position], location, *args[position + 1 :])
             elif keyword in kwargs:
                 kwargs[keyword] = self._location(kwargs[keyword], how)
             return original(*args, **kwargs)
@@ -154,7 +150,7 @@ class _Libraries:
         except ValueError:  # the shape is larger than the file, which has to grow
             return original(*args, **kwargs)
         start = array.offset + array.nbytes - len(array._mmap)
-        self._private_maps[array._mmap] = (paths.absolute(self._overlay.view, file), start)
+        self._private_maps[array._mmap] = (self._overlay.view.absolute(file), start)
         return array
 
     def flush_array(self, original: Any, array: Any) -> None:
@@ -168,7 +164,7 @@ class _Libraries:
 
     def _is_large_and_real(self, file: Any) -> bool:
         view = self._overlay.view
-        entry = view.find(paths.absolute(view, file))
+        entry = view.find(view.absolute(file))
         is_real = entry.is_file and entry.lower is not None and not entry.direct
         return is_real and os.path.getsize(file) > LARGE_FILE_BYTES
 

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from everyrank.tools.guard import paths
 from everyrank.tools.guard.listing import DirEntry, Scandir
 from everyrank.tools.guard.overlay import Overlay
 from everyrank.tools.guard.patching import replace_everywhere
@@ -32,11 +31,7 @@ class _Os:
 
     def __init__(self, overlay: Overlay) -> None:
         self._overlay, self._view = overlay, overlay.view
-
-    def _absolute(self, path: Any, dir_fd: int | None = None) -> str:
-        if isinstance(path, int):
-            return paths.of_descriptor(self._view, path)
-        return paths.absolute(self._view, path, dir_fd)
+        self._absolute = overlay.view.absolute
 
     def _folder(self, path: Any) -> Entry:
         if isinstance(path, int) and not stat.S_ISDIR(os.fstat(path).st_mode):
@@ -64,7 +59,7 @@ class _Os:
         return _typed_like(path, real_os.readlink(location))
 
     def getcwd(self) -> str:
-        return paths.working_folder(self._view)
+        return self._view.as_seen(real_os.getcwd())
 
     def getcwdb(self) -> bytes:
         return os.fsencode(self.getcwd())

@@ -17,8 +17,9 @@ share it. Looking up a path takes no lock.
 import errno
 import os
 import stat
+import sys
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from everyrank.tools.guard.real import error, mode_of, real_io, real_os
 
@@ -62,6 +63,18 @@ class View:
         """``folder`` has the upper layer. It lies outside the overlay, as ``direct`` does."""
         self.upper_root = f"{folder}/upper"
         self._direct = {folder, *direct, *_KERNEL}
+
+    def absolute(self, path: Any, dir_fd: int | None = None) -> str:
+        """However a script names a file. Not normalised: ``link/..`` depends on the link."""
+        if isinstance(path, int):
+            return self.as_seen(_location_of(path))
+        name = os.fsdecode(path)
+        if not name:
+            raise error(errno.ENOENT, name)
+        if name.startswith("/"):
+            return name
+        folder = real_os.getcwd() if dir_fd is None else _location_of(dir_fd)
+        return f"{self.as_seen(folder)}/{name}"
 
     def find(self, path: str, follow: bool = True) -> Entry:
         """Walk an absolute path as the kernel would. Only its last part may be missing."""
@@ -153,6 +166,15 @@ class View:
         if folder.upper:
             names |= {name: None for name in real_os.listdir(folder.upper) if name != METADATA}
         return names
+
+
+def _location_of(descriptor: int) -> str:
+    os.fstat(descriptor)  # one that is not open gets the system's error
+    if sys.platform == "darwin":
+        import fcntl
+
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    return real_os.readlink(f"/proc/self/fd/{descriptor}")
 
 
 def _redirected(location: str, mode: int) -> str | None:
