@@ -58,8 +58,7 @@ def _run_job(job: Job, script: Path, flags: Sequence[str], cwd: Path) -> Finishe
     traces, usage = zip(*results, strict=True)
     if not all(trace.ended for trace in traces):
         raise RankFailure(f"{_why_stopped(job)}\n{_where(job, traces, script)}")
-    assemble(traces)
-    return FinishedJob(traces, usage, "\n".join(map(job.output, range(job.nproc))))
+    return FinishedJob(assemble(traces), usage, "\n".join(map(job.output, range(job.nproc))))
 
 
 @contextmanager
@@ -69,7 +68,7 @@ def _observe(cwd: Path, watchdog: Watchdog) -> Iterator[tuple[Trace, Usage]]:
     meter = Meter()
     watchdog.note_progress()
     watchdog.count_work = lambda: meter.operators
-    with meter.counting(), Recording(MAX_STEPS).observe(watchdog) as trace:
+    with meter, Recording(MAX_STEPS).observe(watchdog) as trace:
         yield trace, meter.usage
 
 

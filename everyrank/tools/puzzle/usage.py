@@ -1,8 +1,6 @@
 """Counting what a rank computes, sends and holds. Unlike seconds, counts are the same anywhere."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,15 +42,8 @@ class Meter(TorchDispatchMode):
         self._weights: dict[Tensor, int] = {}
         self._samples: Counter[nn.Module] = Counter()
         self._micro_batches: Counter[nn.Module] = Counter()
-
-    @contextmanager
-    def counting(self) -> Iterator[None]:
-        with (
-            self,
-            register_module_forward_hook(self._after_forward),
-            register_optimizer_step_post_hook(self._after_step),
-        ):
-            yield
+        register_module_forward_hook(self._after_forward)
+        register_optimizer_step_post_hook(self._after_step)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:

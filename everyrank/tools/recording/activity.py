@@ -1,10 +1,9 @@
 """Knowing which part of a training step is running, through PyTorch's global hooks."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any
-from unittest import mock
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,15 +12,15 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils._python_dispatch import _disable_current_modes
 
 
-def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:
-    """A context in which ``owner.name(...)`` calls ``wrapper(original, ...)``."""
+def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """From now on, ``owner.name(...)`` calls ``wrapper(original, ...)``."""
     original = getattr(owner, name)
 
     @wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    return mock.patch.object(owner, name, call)
+    setattr(owner, name, call)
 
 
 @contextmanager
@@ -69,14 +68,11 @@ class Activity:
         """A key for the layer that is running, by which other processes know it too."""
         return self.module_index(self.modules[-1]) if self.modules else -1, width
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with ExitStack() as hooks:
-            hooks.enter_context(register_module_forward_pre_hook(self._enter))
-            hooks.enter_context(register_module_forward_hook(self._leave, always_call=True))
-            hooks.enter_context(wrap(torch.autograd, "backward", self._backward))
-            hooks.enter_context(wrap(torch.optim.Optimizer, "add_param_group", self._add_group))
-            yield
+    def install(self) -> None:
+        register_module_forward_pre_hook(self._enter)
+        register_module_forward_hook(self._leave, always_call=True)
+        wrap(torch.autograd, "backward", self._backward)
+        wrap(torch.optim.Optimizer, "add_param_group", self._add_group)
 
     def _enter(self, module: nn.Module, _: Any) -> None:
         self.modules.append(module)

@@ -5,8 +5,6 @@ inside attention and recurrent layers, and what activation checkpointing compute
 remove a fault together with the noise, so the program always runs once with neither.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,7 +69,7 @@ def _constant(name: str, args: tuple[Any, ...], drawn: Any) -> Any:
 
 
 class Arithmetic(TorchDispatchMode):
-    """Carries out a :class:`Mode`, inside :meth:`changing`."""
+    """Carries out a :class:`Mode`."""
 
     supports_higher_order_operators = True
 
@@ -80,22 +78,15 @@ class Arithmetic(TorchDispatchMode):
         self.mode, self.activity = mode, activity
         self._narrow = {torch.float32, torch.float16, torch.bfloat16} - {mode.dtype}
         self._generator = torch.Generator().manual_seed(0)
-
-    @contextmanager
-    def changing(self) -> Iterator[None]:
-        with ExitStack() as changes:
-            if self.mode.dtype or self.mode.frozen:
-                changes.enter_context(self)
-            if self.mode.dtype:
-                torch.set_default_dtype(self.mode.dtype)
-                changes.enter_context(register_module_parameter_registration_hook(self._widen))
-            if BATCH_NORM in self.mode.frozen:
-                changes.enter_context(wrap(torch, "batch_norm", self._batch_norm))
-            if BALANCING in self.mode.frozen:
-                self.activity.on_backward.append(_drop_balancing)
-            if self.mode.perturbation:
-                changes.enter_context(wrap(torch.optim.Optimizer, "add_param_group", self._perturb))
-            yield
+        if mode.dtype:
+            torch.set_default_dtype(mode.dtype)
+            register_module_parameter_registration_hook(self._widen)
+        if BATCH_NORM in mode.frozen:
+            wrap(torch, "batch_norm", self._batch_norm)
+        if BALANCING in mode.frozen:
+            activity.on_backward.append(_drop_balancing)
+        if mode.perturbation:
+            wrap(torch.optim.Optimizer, "add_param_group", self._perturb)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

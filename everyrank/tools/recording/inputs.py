@@ -1,7 +1,7 @@
 """Watching what a script feeds its model, and in which order its loaders give the samples."""
 
-from collections.abc import Iterator, Sized
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sized
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -34,15 +34,12 @@ class Inputs:
         self._last_read: Epoch | None = None
         self.activity.on_backward.append(self._before_backward)
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
+    def install(self) -> None:
         """No public hook shows a loader's indices, so this wraps a private method for them."""
-        with ExitStack() as hooks:
-            hooks.enter_context(register_module_forward_hook(self._after_forward, with_kwargs=True))
-            hooks.enter_context(wrap(DataLoader, "__iter__", self._begin_epoch))
-            hooks.enter_context(wrap(_BaseDataLoaderIter, "__next__", self._next_batch))
-            hooks.enter_context(wrap(_BaseDataLoaderIter, "_next_index", self._next_indices))
-            yield
+        register_module_forward_hook(self._after_forward, with_kwargs=True)
+        wrap(DataLoader, "__iter__", self._begin_epoch)
+        wrap(_BaseDataLoaderIter, "__next__", self._next_batch)
+        wrap(_BaseDataLoaderIter, "_next_index", self._next_indices)
 
     def _after_forward(self, module: nn.Module, args: Any, kwargs: Any, _: Any) -> None:
         if self.activity.in_backward or not torch.is_grad_enabled():

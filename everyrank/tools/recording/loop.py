@@ -3,8 +3,6 @@
 One process that runs the same loop makes the same mistakes, so no comparison would show these.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -56,25 +54,16 @@ class Loop:
         activity.on_backward.append(self._before_backward)
         recorder.on_gradients.append(self._before_update)
         recorder.on_update.append(self._after_update)
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
-            (GradScaler, "__init__", self._make_scaler),
-            (GradScaler, "scale", self._scale_loss),
-            (GradScaler, "unscale_", self._unscale),
-            # Accelerate calls the first, and clip_grad_norm_() the second.
-            (torch.nn.utils, "clip_grads_with_norm_", self._clip),
-            (torch.nn.utils.clip_grad, "_clip_grads_with_norm_", self._clip),
-            (torch.autocast, "__init__", self._autocast),
-            (torch, "compile", self._compile),
-            (torch.utils.checkpoint, "check_backward_validity", self._checkpoint),
-        ]
-        with ExitStack() as patches:
-            for owner, name, wrapper in wrappers:
-                patches.enter_context(wrap(owner, name, wrapper))
-            patches.enter_context(torch.compiler.set_stance("force_eager"))
-            yield
+        wrap(GradScaler, "__init__", self._make_scaler)
+        wrap(GradScaler, "scale", self._scale_loss)
+        wrap(GradScaler, "unscale_", self._unscale)
+        # Accelerate calls the first, and clip_grad_norm_() the second.
+        wrap(torch.nn.utils, "clip_grads_with_norm_", self._clip)
+        wrap(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", self._clip)
+        wrap(torch.autocast, "__init__", self._autocast)
+        wrap(torch, "compile", self._compile)
+        wrap(torch.utils.checkpoint, "check_backward_validity", self._checkpoint)
+        torch.compiler.set_stance("force_eager")
 
     def _make_scaler(
         self, original: Any, scaler: GradScaler, device: str = "cuda", *args: Any, **kwargs: Any

@@ -54,8 +54,6 @@ def _prefix(root: nn.Module, earlier: Sequence[tuple[str, nn.Module]]) -> str:
     """None for the first model. A further one goes by its class, inside any wrapper."""
     if not earlier:
         return ""
-    plain = [module for prefix, module in with_plain_prefixes(root, "", {}, set()) if not prefix][
-        -1
-    ]
+    *_, plain = (each for prefix, each in with_plain_prefixes(root, "", {}, set()) if not prefix)
     name, taken = type(plain).__name__, {prefix for prefix, _ in earlier}
     return next(p for n in range(1, 10**6) if (p := f"{name}{n if n > 1 else ''}.") not in taken)

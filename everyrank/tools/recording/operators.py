@@ -2,8 +2,6 @@
 
 import random
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -84,15 +82,10 @@ class Operators(TorchDispatchMode):
         self._tied: list[list[tuple[nn.Module, str, str]]] = []
         self._unwritten: dict[nn.Module, dict[str, Tensor]] = {}
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
+    def install(self) -> None:
         self.activity.on_backward.append(self._before_backward)
-        with (
-            self,
-            wrap(torch, "batch_norm", self._batch_norm),
-            wrap(nn.Module, "to_empty", self._to_empty),
-        ):
-            yield
+        wrap(torch, "batch_norm", self._batch_norm)
+        wrap(nn.Module, "to_empty", self._to_empty)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

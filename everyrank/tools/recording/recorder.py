@@ -1,7 +1,6 @@
 """Recording a model's weights and buffers, and the gradients that its optimizers receive."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -73,9 +72,7 @@ class Recorder:
         held = set(parameters_of(optimizer))
         return {name: p for name, p in self.parameters.items() if p in held}
 
-    def attach(
-        self, modules: list[tuple[str, nn.Module]], loose: Mapping[str, Tensor] | None = None
-    ) -> None:
+    def attach(self, modules: list[tuple[str, nn.Module]], loose: Mapping[str, Tensor]) -> None:
         """``loose`` has the parameters that belong to no module."""
         self.modules, trace = modules, self.trace
         everything: dict[str, Tensor] = {
@@ -83,7 +80,7 @@ class Recorder:
             for prefix, module in modules
             for own, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
         }
-        everything.update(loose or {})
+        everything.update(loose)
         self.parameters = held = {n: p for n, p in everything.items() if not self._ignores(n)}
         first: dict[Tensor, str] = {}
         trace.shapes = {name: tuple(p.shape) for name, p in held.items()}
@@ -128,13 +125,9 @@ class Recorder:
                         finite = buffer.to_dense().nan_to_num(0.5, 1e30, -1e30)  # as a mask's
                         state.add(kind, prefix + own, piece(finite))
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with (
-            register_optimizer_step_pre_hook(self._before),
-            register_optimizer_step_post_hook(self._after),
-        ):
-            yield
+    def install(self) -> None:
+        register_optimizer_step_pre_hook(self._before)
+        register_optimizer_step_post_hook(self._after)
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         self._depth += 1

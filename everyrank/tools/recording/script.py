@@ -49,14 +49,11 @@ class Recording:
         watch = Watch(self.mode, self.ignore)
         inputs = Inputs(watch)
         steps = _Steps(self, watch, inputs, watchdog)
-        with (
-            register_module_forward_pre_hook(steps.on_forward),
-            watch.loop.watching(),
-            watch.running(),
-            inputs.watching(),
-            wrap(Optimizer, "add_param_group", steps.on_param_group),
-            wrap(torch.multiprocessing, "spawn", _refuse_to_spawn),
-        ):
+        register_module_forward_pre_hook(steps.on_forward)
+        with watch.running():
+            inputs.install()
+            wrap(Optimizer, "add_param_group", steps.on_param_group)
+            wrap(torch.multiprocessing, "spawn", _refuse_to_spawn)
             yield watch.trace
             steps.close()
         watch.trace.ended = True

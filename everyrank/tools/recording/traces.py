@@ -151,8 +151,8 @@ class Trace:
         self.faults.append(Fault(summary, cause, max(1, len(self.states)), parameter))
 
 
-def assemble(ranks: Sequence[Trace]) -> None:
-    """Put the shards together, for the steps that every rank has taken."""
+def assemble(ranks: Sequence[Trace]) -> list[Trace]:
+    """Put the shards together in place, for the steps that every rank has taken."""
     for states in zip(*(trace.states for trace in ranks), strict=False):
         for rank, state in enumerate(states):
             for kind in state.pieces:
@@ -162,3 +162,4 @@ def assemble(ranks: Sequence[Trace]) -> None:
             state.local_norm = math.sqrt(sum(float(piece.values) for piece in own))
         for state in states:
             state.pieces = {}
+    return list(ranks)

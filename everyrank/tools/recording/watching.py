@@ -1,7 +1,7 @@
 """Everything that watches or changes a run, put together for one process."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from everyrank.tools.recording.activity import Activity
 from everyrank.tools.recording.arithmetic import Arithmetic, Mode
@@ -12,20 +12,21 @@ from everyrank.tools.recording.traces import Trace
 
 
 class Watch:
+    """It watches the order of the loop from the start, and the rest from :meth:`running` on."""
+
     def __init__(self, mode: Mode, ignore: Sequence[str]) -> None:
         self.trace, self.activity = Trace(), Activity()
         self.recorder = Recorder(self.trace, self.activity, ignore)
         self.operators = Operators(self.trace, self.activity)
         self.loop = Loop(self.recorder, self.activity)
-        self._arithmetic = Arithmetic(mode, self.activity)
+        self._mode = mode
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Dispatch modes run last to first, so ``operators`` sees what ``arithmetic`` made."""
-        with (
-            self.activity.watching(),
-            self.recorder.watching(),
-            self.operators.watching(),
-            self._arithmetic.changing(),
-        ):
+        self.activity.install()
+        self.recorder.install()
+        self.operators.install()
+        arithmetic = Arithmetic(self._mode, self.activity)
+        with self.operators, arithmetic if self._mode.dtype or self._mode.frozen else nullcontext():
             yield

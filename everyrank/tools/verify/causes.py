@@ -305,17 +305,14 @@ def _from_parts(evidence: Evidence, expected: np.ndarray, actual: np.ndarray) ->
     if cause := _from_collective(evidence):
         return cause
     parts = [evidence.joined(part) for part in evidence.gradients_of_parts(evidence.gap.step)]
-    if not parts:
-        return MEAN_OF_MEANS if _has_unequal_counts(evidence) else UNCLEAR
-    if not evidence.same(parts[0], expected) and any(
-        evidence.factors(actual, part) for part in parts
-    ):
+    matches_a_part = any(evidence.factors(actual, part) for part in parts)
+    if matches_a_part and not evidence.same(parts[0], expected):
         return Cause(
             "only one local batch counts",
             "The gradient is that of a single local batch. Every rank gets the same samples, or "
             "one rank's gradient replaces the others'.",
         )
-    if not evidence.factors(actual, *parts):
+    if not parts or not evidence.factors(actual, *parts):
         return MEAN_OF_MEANS if _has_unequal_counts(evidence) else UNCLEAR
     if not evidence.factors(expected, *parts):
         return Cause(

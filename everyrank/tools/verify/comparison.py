@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
@@ -20,7 +21,6 @@ from everyrank.tools.recording.traces import (
     Cause,
     Precision,
     Trace,
-    assemble,
 )
 from everyrank.tools.verify import causes, memory, refusals
 from everyrank.tools.verify.functions import Functions
@@ -83,20 +83,8 @@ class Comparison:
         self.subject, self.tolerance, self.steps = subject, tolerance, steps
         self.is_script = isinstance(subject, Script)
         self.notes: list[str] = []
-        self._references: dict[Mode, Trace] = {}
-        self._ranks: dict[Mode, list[Trace]] = {}
-
-    def reference(self, mode: Mode) -> Trace:
-        if mode not in self._references:
-            self._references[mode] = self.subject.reference(mode)
-            assemble([self._references[mode]])
-        return self._references[mode]
-
-    def ranks(self, mode: Mode) -> list[Trace]:
-        if mode not in self._ranks:
-            self._ranks[mode] = self.subject.ranks(mode)
-            assemble(self._ranks[mode])
-        return self._ranks[mode]
+        self.reference = cache(subject.reference)
+        self.ranks = cache(subject.ranks)
 
     def pair(self, mode: Mode) -> Pair:
         reference, ranks = self.reference(mode), self.ranks(mode)

@@ -19,7 +19,7 @@ from everyrank.tools.guard import Guard
 from everyrank.tools.job import Job
 from everyrank.tools.recording.arithmetic import Mode
 from everyrank.tools.recording.sketches import Sketches
-from everyrank.tools.recording.traces import Trace
+from everyrank.tools.recording.traces import Trace, assemble
 from everyrank.tools.verify import workers
 from everyrank.tools.verify.workers import Settings, TrainingSpec
 from everyrank.tools.watchdog import Watchdog
@@ -53,10 +53,10 @@ class Functions:
     batch_is_cut: bool
 
     def ranks(self, mode: Mode) -> list[Trace]:
-        return self._run(self.nproc, partial(workers.train, self.settings, mode, True))
+        return assemble(self._run(self.nproc, partial(workers.train, self.settings, mode, True)))
 
     def reference(self, mode: Mode) -> Trace:
-        return self._run(1, partial(workers.train, self.settings, mode, False))[0]
+        return assemble(self._run(1, partial(workers.train, self.settings, mode, False)))[0]
 
     def gradients_of_parts(self, mode: Mode, step: int) -> list[Sketches]:
         return self._run(1, partial(workers.gradients_of_parts, self.settings, mode, step))[0]

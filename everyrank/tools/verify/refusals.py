@@ -11,8 +11,6 @@ from everyrank.tools.recording.traces import Cause, Trace
 from everyrank.tools.verify.gaps import l2_norm
 from everyrank.tools.verify.report import NotComparable
 
-OTHER_SAMPLES = "other samples in the global batch"
-
 
 def require_training(reference: Trace, condition: str) -> None:
     for step, state in enumerate(reference.states):
@@ -100,7 +98,7 @@ def other_samples(reference: Trace, ranks: Sequence[Trace], step: int) -> NotCom
             "draw from torch. If that is all done, the ranks' shares overlap or leave samples out."
         )
     summary = f"the runs cannot be compared, as they train on other samples in step {step}."
-    return NotComparable(summary, Cause(OTHER_SAMPLES, advice), step)
+    return NotComparable(summary, Cause("other samples in the global batch", advice), step)
 
 
 def require_varied_samples(live: Trace, frozen: Trace, refusal: NotComparable) -> None:

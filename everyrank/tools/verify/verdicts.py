@@ -7,7 +7,7 @@ import torch
 
 from everyrank.errors import BadInput, RankFailure
 from everyrank.tools.recording.arithmetic import Mode
-from everyrank.tools.recording.traces import FLOAT32, Cause, Fault, assemble
+from everyrank.tools.recording.traces import FLOAT32, Cause, Fault
 from everyrank.tools.verify import causes, invariants, refusals
 from everyrank.tools.verify.comparison import Comparison, Pair
 from everyrank.tools.verify.functions import Functions
@@ -109,7 +109,6 @@ def _compare_script(comparison: Comparison) -> Verification:
 def _require_same_start(comparison: Comparison, written: Pair) -> None:
     """Other initial weights are a fault only if the script means to start from the same ones."""
     again = comparison.subject.ranks(AS_WRITTEN)
-    assemble(again)
     summary = "the runs cannot be compared, as they start from other weights."
     gaps = [gap for gap in measure(written.ranks[0], again[:1]) if gap.kind == START]
     if not gaps or any(gap.size > written.tolerance for gap in gaps):

@@ -102,21 +102,20 @@ def _plain_step(spec: TrainingSpec, model: nn.Module, optimizer: Any, batch: Any
 
 class _Training:
     def __init__(self, settings: Settings, mode: Mode, parallel: bool, watchdog: Watchdog) -> None:
-        self.settings, self.mode, self.parallel, self.watchdog = settings, mode, parallel, watchdog
-        self.watch = Watch(mode, settings.ignore)
+        """One process has a group too, of size 1, so that a loss which all-reduces works."""
+        self.mode, self.parallel, self.watchdog = mode, parallel, watchdog
+        dist.init_process_group("gloo", timeout=timedelta(seconds=settings.timeout))
+        self.watch = Watch(mode, settings.ignore)  # first, since unpickling looks up what it wraps
+        watchdog.note_progress()
+        with settings.spec_file.open("rb") as file:
+            self.spec: TrainingSpec = pickle.load(file)
+        self.model = _build(settings, self.spec, mode.dtype)
 
     @contextmanager
     def set_up(self) -> Iterator[None]:
-        """One process has a group too, of size 1, so that a loss which all-reduces works."""
-        dist.init_process_group("gloo", timeout=timedelta(seconds=self.settings.timeout))
-        with self.watch.loop.watching():  # first, since unpickling looks up what it wraps
-            self.watchdog.note_progress()
-            with self.settings.spec_file.open("rb") as file:
-                self.spec: TrainingSpec = pickle.load(file)
-            self.model = _build(self.settings, self.spec, self.mode.dtype)
-            with self.watch.running():
-                self._prepare()
-                yield
+        with self.watch.running():
+            self._prepare()
+            yield
         self.watchdog.note_progress()
         dist.barrier()
         dist.destroy_process_group()
@@ -131,7 +130,7 @@ class _Training:
             self.optimizer = self.spec.optimizer(self.model)
         else:
             self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-3)
-        self.watch.recorder.attach(list(with_plain_prefixes(self.model, "", plain, set())))
+        self.watch.recorder.attach(list(with_plain_prefixes(self.model, "", plain, set())), {})
         self.watch.recorder.record_start(with_buffers=True)
 
     @contextmanager

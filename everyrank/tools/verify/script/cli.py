@@ -10,7 +10,6 @@ from pathlib import Path
 from everyrank import flags
 from everyrank.errors import BadInput, RankFailure
 from everyrank.launch import devices, environ
-from everyrank.launch.output import Tolerant
 from everyrank.tools import guard
 from everyrank.tools.job import scratch_folder
 from everyrank.tools.recording.script import Recording
@@ -25,7 +24,7 @@ DEFAULT_STEPS = 5
 
 def main(argv: list[str]) -> int:
     """Returns 1 if the script is wrong or fails, and 2 if it cannot be run or compared."""
-    out, args = Tolerant(sys.stdout), None
+    args = None
     try:
         args = _parse(argv)
         report, comparable = verify_script(args)
@@ -33,11 +32,11 @@ def main(argv: list[str]) -> int:
         print(f"error: {error}", file=sys.stderr, flush=True)
         if args and args.json:
             nothing = dict.fromkeys(["verdict", "step", "parameter", "cause"])
-            print(json.dumps({**nothing, "error": str(error)}), file=out, flush=True)
+            print(json.dumps({**nothing, "error": str(error)}), flush=True)
         return error.status
     fields = dataclasses.asdict(dataclasses.replace(report, differences=()))
     del fields["differences"]
-    print(json.dumps(fields) if args.json else report, file=out, flush=True)
+    print(json.dumps(fields) if args.json else report, flush=True)
     return 2 if not comparable else int(not report)
 
 
@@ -47,7 +46,7 @@ def verify_script(args: argparse.Namespace) -> tuple[Verification, bool]:
     print(
         f"Running {args.script} on {args.nproc} ranks, on {where}: {placement.reason}. It may run "
         "several times. Its writes go to a scratch folder, and its trackers are off.",
-        file=sys.stderr if args.json else Tolerant(sys.stdout),
+        file=sys.stderr if args.json else sys.stdout,
         flush=True,
     )
     recording = Recording(args.steps or DEFAULT_STEPS, ignore=args.ignore, may_go_on=not args.steps)

@@ -13,7 +13,7 @@ from everyrank.tools.job import Job
 from everyrank.tools.recording.arithmetic import Mode
 from everyrank.tools.recording.script import Recording
 from everyrank.tools.recording.sketches import Sketches
-from everyrank.tools.recording.traces import Trace
+from everyrank.tools.recording.traces import Trace, assemble
 
 _LINES_SHOWN = 15
 
@@ -52,10 +52,10 @@ class Script:
                 f"{leader.backward_passes} backward passes, so there is nothing to verify."
                 + self._quoted(_last_output(job, rank=0))
             )
-        return traces
+        return assemble(traces)
 
     def reference(self, mode: Mode) -> Trace:
-        return self._run([*self.argv, *self.reference_flags], 1, mode)[0]
+        return assemble(self._run([*self.argv, *self.reference_flags], 1, mode))[0]
 
     def gradients_of_parts(self, mode: Mode, step: int) -> list[Sketches]:
         return []
