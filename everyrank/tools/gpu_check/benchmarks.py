@@ -125,12 +125,14 @@ def trl(runner: Runner) -> Result:
     files = against_trl.cut_rows(options.data or against_trl.write_rows(folder), folder)
     model = options.model or against_trl.write_model(folder)
     precision, rows, speeds = runner.machine.precision, [], []
+    # Given several, TRL would use them all.
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     for lora, label in ((16, "LoRA"), (0, "full fine-tune")):
         job = against_trl.Workload(model, *files, lora, options.steps, "cuda", precision)
         out = folder / f"lora-{lora}"
         done = runner.python(catalog.find(against_trl.TRAINER).main, "--out", out, *job.flags())
         if done.status == 0:
-            done = runner.python(*job.trl_arguments(), CUDA_VISIBLE_DEVICES=_first_gpu())
+            done = runner.python(*job.trl_arguments(), CUDA_VISIBLE_DEVICES=first_gpu)
         if done.status != 0:
             return failure("trl", f"{label}: {done.error}")
         ours, theirs = against_trl.read_ours(out), json.loads(done.output.splitlines()[-1])
@@ -143,11 +145,6 @@ def trl(runner: Runner) -> Result:
         )
         speeds.append(f"{label} {theirs['seconds'] / ours['seconds']:.2f} times as fast as TRL")
     return _result(runner, "trl", "passed", ", ".join(speeds), rows)
-
-
-def _first_gpu() -> str:
-    """Given several, TRL would use them all."""
-    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
 
 BENCHMARKS = {"mfu": mfu, "memory": memory, "trl": trl}

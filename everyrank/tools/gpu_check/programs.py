@@ -33,7 +33,7 @@ def check_program(program: Program, runner: Runner) -> Result:
     if done.status == REFUSED and "CPU only" in done.error:
         return Result(program.name, "CPU only", "it uses no GPU")
     if not (error := _fault(done, ranks=2)):
-        return _with_record(program, done, "passed", _placement(done.record))
+        return _with_record(program, done.record, "passed", _placement(done.record))
     if not shared or _NO_PACKAGE.search(error):
         return failure(program.name, error)
     error = f"with --share-gpus: {error.rstrip('.')}."
@@ -44,7 +44,7 @@ def check_program(program: Program, runner: Runner) -> Result:
         return failure(program.name, f"{error} It cannot run on one rank.")
     if second := _fault(alone, ranks=1):
         return failure(program.name, f"{error} On one rank: {second}")
-    return _with_record(program, alone, "partial", f"{error} It passed on one NCCL rank.")
+    return _with_record(program, alone.record, "partial", f"{error} It passed on one NCCL rank.")
 
 
 def _on_several_ranks(program: Program, runner: Runner) -> tuple[Completed, bool]:
@@ -85,8 +85,8 @@ def _placement(record: dict[str, Any]) -> str:
     return f"{counted(record['world_size'], 'rank')} over {record['backend']}{sharing}"
 
 
-def _with_record(program: Program, done: Completed, status: str, note: str) -> Result:
-    return Result(program.name, status, note, done.record | hashes.for_record(program))
+def _with_record(program: Program, record: dict[str, Any], status: str, note: str) -> Result:
+    return Result(program.name, status, note, record | hashes.for_record(program))
 
 
 def check_template(program: Program, runner: Runner) -> Result:
@@ -119,7 +119,7 @@ def check_template(program: Program, runner: Runner) -> Result:
         "world_size": ranks,
         "checks": [asdict(check) | {"passed": check.passed}],
     }
-    return Result(program.name, "passed", _placement(record), record | hashes.for_record(program))
+    return _with_record(program, record, "passed", _placement(record))
 
 
 def check_doctor(runner: Runner) -> Result:
