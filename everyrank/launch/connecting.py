@@ -20,7 +20,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from types import FrameType
 from typing import Any, cast
 
 import torch.distributed as dist
@@ -82,21 +81,25 @@ class _Watchdog(threading.Thread):
         self.stopped = threading.Event()
 
     def run(self) -> None:
-        since: dict[tuple[FrameType, int], float] = {}
         while not self.stopped.wait(0.5):
-            now, limit = time.monotonic(), self.timeout.total_seconds()
-            since = {call: since.get(call, now) for call in _collectives_in_progress()}
-            for (frame, _), began in since.items():
-                if now - began > limit + MARGIN:
+            limit = self.timeout.total_seconds()
+            for name, seconds in _collectives_in_progress():
+                if seconds > limit + MARGIN:
                     message = f"Timed out after {limit:.0f} seconds waiting for the other ranks"
-                    print(f"{message} in {frame.f_code.co_name}", file=sys.stderr, flush=True)
+                    print(f"{message} in {name}", file=sys.stderr, flush=True)
                     os.abort()
 
 
-def _collectives_in_progress() -> Iterator[tuple[FrameType, int]]:
-    """Each is a frame and its instruction, which no later call shares while they are held."""
+def _collectives_in_progress() -> Iterator[tuple[str, float]]:
+    """Each one's name, and the seconds since it was first seen.
+
+    That time is kept in the call's own frame. If we held the frame instead, it would keep its
+    callers' variables alive after they return, and with them their tensors on the GPU.
+    """
+    now = time.monotonic()
     for frame in sys._current_frames().values():
         if frame.f_globals.get("__name__") == "torch._ops" and frame.f_back:
             frame = frame.f_back
         if frame.f_globals.get("__name__") in _COLLECTIVES:
-            yield frame, frame.f_lasti
+            first_seen = frame.f_locals.setdefault(f"first seen at {frame.f_lasti}", now)
+            yield frame.f_code.co_name, now - first_seen

@@ -69,8 +69,7 @@ def test_memory_is_within_5_percent_of_the_allocator_and_traffic_within_1(job, l
 
 def compare(job, layout, out, flags):
     steps = probes.measure(job.trainer, out, traffic_and_memory, *flags)[0]
-    # On a busy machine, a finished collective's buffers can outlive it in some of the steps.
-    peak, sent = min(steps[step]["peak"] for step in MEMORY_STEPS), steps[TRAFFIC_STEP]["sent"]
+    peak, sent = max(steps[step]["peak"] for step in MEMORY_STEPS), steps[TRAFFIC_STEP]["sent"]
     print("peaks:", [steps[step]["peak"] for step in MEMORY_STEPS])
     estimate, traffic = plan.memory(job, layout).total, plan.traffic(job, layout)
     print(f"{estimate / 1e6:.2f} MB, {estimate / peak - 1:+.1%} from the allocator")
