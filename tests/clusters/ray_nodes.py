@@ -124,6 +124,7 @@ def _environment(home):
         # Other programs may be loading this machine. Ray must neither give up nor kill for that.
         "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "120",
         "RAY_worker_register_timeout_seconds": "120",
+        "RAY_worker_niceness": "0",  # or a test that runs beside this one would starve the workers
         "RAY_memory_monitor_refresh_ms": "0",
         # Notice a dead node, and collect a report, sooner than by default.
         "RAY_health_check_period_ms": "1000",

@@ -9,6 +9,7 @@ import re
 import secrets
 import stat
 import subprocess
+import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -29,7 +30,7 @@ SlurmctldHost=login(10.77.0.1)
 SlurmUser=root
 AuthInfo=socket={folder}/munge.socket,cred_expire=5
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool-%n
+SlurmdSpoolDir={spool}/%n
 SlurmctldPidFile={folder}/login.pid
 SlurmdPidFile={folder}/%n.pid
 MailProg=/bin/true
@@ -174,14 +175,20 @@ def cluster(folder, nodes=NODES, **settings):
     key = folder / "munge.key"
     key.touch(0o600)
     key.write_bytes(secrets.token_bytes(128))
-    for name in ("state", "disks", *(f"spool-{node}" for node in nodes)):
+    for name in ("state", "disks"):
         (folder / name).mkdir()
 
     with ExitStack() as cleanup:
+        # Each job step has a socket there, and pytest's folders are too long for a socket's path.
+        spool = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="spool-", dir="/tmp"))
+        for node in nodes:
+            Path(spool, node).mkdir()
         made = cleanup.enter_context(namespaces.nodes(folder / "disks", len(hosts)))
         slurm = Slurm(folder, dict(zip(hosts, made, strict=True)), cleanup)
         names, addresses = ",".join(nodes), ",".join(node.address for node in made[1:])
-        config = _CONFIG.format(folder=folder, gpus=GPUS, names=names, addresses=addresses)
+        config = _CONFIG.format(
+            folder=folder, spool=spool, gpus=GPUS, names=names, addresses=addresses
+        )
         extra = "".join(f"{key}={value}\n" for key, value in settings.items())
         (folder / "slurm.conf").write_text(extra + config)
         for name in hosts:
