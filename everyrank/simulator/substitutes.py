@@ -163,6 +163,7 @@ def efficient_attention(
     scale: float | None = None,
 ) -> tuple[Tensor, ...]:
     out, logsumexp = _attention(q, k, v, bias, dropout_p, causal, scale)
+    out = out.transpose(1, 2).contiguous().transpose(1, 2)  # CUDA's layout, whatever that of q is
     seed = q.new_zeros((), dtype=torch.int64)
     return out, F.pad(logsumexp, (0, -q.shape[2] % 32)), seed, seed
 
