@@ -144,7 +144,10 @@ def test_restarted_ranks_agree_on_a_new_prefix_in_an_old_store():
     for size in (3, 2, 4):
         with ThreadPoolExecutor() as pool:
             ask = partial(
-                exchange.name_this_start, shared, world_size=size, timeout=timedelta(seconds=60)
+                exchange.name_this_start,
+                shared,
+                ranks=[*range(size)],
+                timeout=timedelta(seconds=60),
             )
             (name,) = set(pool.map(ask, range(size)))
         names.append(name)

@@ -12,6 +12,7 @@ fake groups. ``TORCH_NCCL_USE_COMM_NONBLOCKING`` changes how every NCCL call run
 it off after it hung. Nothing public runs for every new group, so this wraps a private function.
 """
 
+import functools
 import inspect
 import os
 import sys
@@ -42,6 +43,7 @@ def guarded() -> Iterator[None]:
     make_group = distributed_c10d._new_process_group_helper
     watchdog = _Watchdog()
 
+    @functools.wraps(make_group)  # a tool may run a program of ours, which guards it again
     def make_guarded_group(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(make_group).bind(*args, **kwargs).arguments
         backends = dist.BackendConfig(given["backend"]).get_device_backend_map().values()

@@ -52,6 +52,13 @@ def world_size() -> int:
     return int(os.environ["WORLD_SIZE"]) if launched() else 1
 
 
+def running_ranks() -> list[int]:
+    """All of them, unless ``everyrank simulate`` lets a few stand for the rest."""
+    if simulated := os.environ.get("EVERYRANK_SIMULATED_RANKS"):
+        return [int(number) for number in simulated.split(",")]
+    return list(range(world_size()))
+
+
 def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", 0)) if launched() else 0
 

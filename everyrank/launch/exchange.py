@@ -31,11 +31,11 @@ def job_store(timeout: timedelta) -> dist.Store:
         shared = store.host(address, timeout, port)
     else:
         shared = dist.TCPStore(address, port, is_master=False, timeout=timeout)
-    name = name_this_start(shared, environ.rank(), environ.world_size(), timeout)
+    name = name_this_start(shared, environ.rank(), environ.running_ranks(), timeout)
     return dist.PrefixStore(name, shared)
 
 
-def name_this_start(shared: dist.Store, rank: int, world_size: int, timeout: timedelta) -> str:
+def name_this_start(shared: dist.Store, rank: int, ranks: list[int], timeout: timedelta) -> str:
     """A new prefix that all ranks agree on, whatever earlier starts have left in the store.
 
     torchrun keeps its store over restarts, and nodes count the restarts differently. So each rank
@@ -48,7 +48,7 @@ def name_this_start(shared: dist.Store, rank: int, world_size: int, timeout: tim
         shared.set(f"{name}/heard/{rank}", "")
         return name
     deadline = time.monotonic() + timeout.total_seconds()
-    waiting = list(range(1, world_size))
+    waiting = ranks[1:]
     while waiting := [r for r in waiting if not shared.check([f"{mine}/heard/{r}"])]:
         if time.monotonic() > deadline:
             raise RankFailure(f"rank {waiting[0]} did not start within the timeout.", waiting)
@@ -64,10 +64,12 @@ def all_gather(value: Any, timeout: timedelta, slow: bool = False) -> list[Any]:
     if not environ.launched():
         return [value]
     shared, turn = job_store(timeout), next(_turns)
-    keys = [f"{turn}/{other}" for other in range(environ.world_size())]
+    keys = {other: f"{turn}/{other}" for other in environ.running_ranks()}
     shared.set(keys[environ.rank()], json.dumps(value))
-    shared.wait(keys, timeout + SLOW_WORK if slow else timeout)
-    return [json.loads(shared.get(key)) for key in keys]
+    shared.wait(list(keys.values()), timeout + SLOW_WORK if slow else timeout)
+    values = {other: json.loads(shared.get(key)) for other, key in keys.items()}
+    last = values[max(values)]  # it stands for the ranks that a simulation leaves out
+    return [values.get(other, last) for other in range(environ.world_size())]
 
 
 def attempt(action: Callable[[], Result], flag: str) -> tuple[Result | None, str | None]:

@@ -135,14 +135,19 @@ def launch(
     logs: Path,
     pass_signals: bool = False,
     rank_variables: Callable[[int], dict[str, str]] = lambda rank: {},
-    separate: bool = False,
+    hash_seeds: int = 1,
+    simulated: bool = False,
 ) -> list[Returned]:
-    """With ``separate``, each rank has a hash seed of its own, as under torchrun."""
+    """Each rank's result.
+
+    :param hash_seeds: how many different ones forked ranks have. Under torchrun each has its own.
+    :param simulated: ``os.environ`` has simulated GPUs, which a forked process can use.
+    """
     job = io.BytesIO()
     Pickler(job).dump((fn, args))
-    context = prepare(device_type)
-    if separate and context.get_start_method() == "forkserver":
-        for number in range(1, nproc):
+    context = prepare("cpu" if simulated else device_type)
+    if context.get_start_method() == "forkserver":
+        for number in range(1, min(hash_seeds, nproc)):
             server.ensure_running(number)
     meeting = store.host(store.LOOPBACK, timeout)
     env = {
@@ -161,7 +166,7 @@ def launch(
     with ExitStack() as cleanup:
         for number in range(nproc):
             variables = env | rank_variables(number)
-            ranks.append(_Rank(context, number, variables, logs, number if separate else 0))
+            ranks.append(_Rank(context, number, variables, logs, number % hash_seeds))
             cleanup.callback(ranks[-1].end)
         if pass_signals:
             cleanup.enter_context(server.on_stop_signals(partial(_pass_on, ranks, passed)))

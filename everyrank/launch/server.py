@@ -27,8 +27,13 @@ NO_GPUS = {"CUDA_VISIBLE_DEVICES": "-1"}
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 
 
-@functools.cache
 def _server(number: int) -> Any:
+    """Ranks on simulated GPUs need a server that was started with the simulator's library."""
+    return _server_for(number, os.environ.get("EVERYRANK_SIMULATOR_HOLLOW"))
+
+
+@functools.cache
+def _server_for(number: int, simulator_mode: str | None) -> Any:
     from multiprocessing import forkserver
 
     return forkserver.ForkServer()

@@ -1,6 +1,6 @@
-"""Simulated GPUs, on which torch's CUDA and NCCL code runs with true numbers. See README.md.
+"""Simulated GPUs, on which torch's CUDA and NCCL code runs: with true numbers, or hollow.
 
-This module does not import torch.
+See README.md. This module does not import torch.
 """
 
 import atexit
@@ -34,13 +34,20 @@ class Waits:
 
 
 def environment(
-    gpus: int = 2, capability: int = 80, driver: int = 13000, memory: int = 16 * 2**30
+    gpus: int = 2,
+    capability: int = 80,
+    driver: int = 13000,
+    memory: int = 16 * 2**30,
+    model: str = "GPU",
+    hollow: bool = False,
 ) -> dict[str, str]:
     """``os.environ``, changed so that a Python process and all its descendants have these GPUs.
 
     :param capability: the compute capability, as in ``sm_80``. A T4 has 75 and a V100 has 70.
     :param driver: the newest CUDA that the driver supports: 12040 is 12.4.
     :param memory: the bytes that one process can allocate on each GPU.
+    :param model: what follows "Simulated" in their name.
+    :param hollow: kernels only allocate, and the process groups have no peers. See ``hollow/``.
     """
     if not 0 <= gpus <= MAX_GPUS:
         raise BadInput(f"a simulated machine has 0 to {MAX_GPUS} GPUs, not {gpus}.")
@@ -51,6 +58,8 @@ def environment(
         "EVERYRANK_SIMULATOR_CAPABILITY": str(capability),
         "EVERYRANK_SIMULATOR_DRIVER": str(driver),
         "EVERYRANK_SIMULATOR_MEMORY": str(memory),
+        "EVERYRANK_SIMULATOR_MODEL": model,
+        "EVERYRANK_SIMULATOR_HOLLOW": str(int(hollow)),
         "EVERYRANK_SIMULATOR_SCRATCH": _scratch(),
         "LD_PRELOAD": _in_front("LD_PRELOAD", library),
         "LD_LIBRARY_PATH": _in_front("LD_LIBRARY_PATH", library.parent),
@@ -62,7 +71,8 @@ def environment(
         # torch gives it four times this long, a minute by default, before it aborts the rank.
         "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500",
     }
-    env.pop("CUDA_VISIBLE_DEVICES", None)  # it was about other GPUs
+    if "CUDA_VISIBLE_DEVICES" in env:  # it was about other GPUs
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(gpus)))
     return env
 
 

@@ -54,16 +54,41 @@ SYNCHRONIZING = {
 
 @functools.cache  # nested import hooks may each call it
 def install() -> None:
+    kernels = {name: computing_kernel(name, op) for name, op in operators()}
+    register(kernels | {"copy_": _copy, "_foreach_copy_": _copy_each})
+
+
+def register(kernels: Mapping[str, Kernel]) -> None:
+    """Make these torch's CUDA kernels, and turn off what would launch others."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is being replaced
-        for name, op in _operators():
-            REGISTRY.impl(name, _kernel(op, substitutes.BY_NAME.get(name, op)), "CUDA")
-        REGISTRY.impl("copy_", _copy, "CUDA")
-        REGISTRY.impl("_foreach_copy_", _copy_each, "CUDA")
+        for name, kernel in kernels.items():
+            REGISTRY.impl(name, never_compiled(kernel), "CUDA")
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
     inductor: Any = torch._TorchCompileInductorWrapper
     inductor.__call__ = _compile_without_triton
+
+
+def never_compiled(kernel: Kernel) -> Kernel:
+    """torch.compile would trace a Python kernel that it meets between two of its graphs."""
+    frames = C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    return kernel
+
+
+def with_numbers_as_tensors(op: OpOverload, args: Sequence[Any]) -> Sequence[Any]:
+    """torch wraps the 5 of ``x % 5`` in a tensor, and a Python kernel gets the plain number."""
+    if C._should_allow_numbers_as_tensors(op._opname):
+        return args
+    first = next((arg for arg in args if isinstance(arg, Tensor)), None)
+    return [
+        torch.tensor(arg, dtype=torch.result_type(first, arg), device=CPU)
+        if first is not None and isinstance(arg, int | float) and str(declared.type) == "Tensor"
+        else arg
+        for arg, declared in zip(args, op._schema.arguments, strict=False)
+    ]
 
 
 @functools.cache
@@ -82,7 +107,7 @@ def _device_bit() -> int:
     return _library().simulator_device_bit()
 
 
-def _operators() -> Iterator[tuple[str, OpOverload]]:
+def operators() -> Iterator[tuple[str, OpOverload]]:
     for qualified in C._dispatch_get_all_op_names():
         namespace, _, name = qualified.partition("::")
         packet, _, overload = name.partition(".")
@@ -111,7 +136,7 @@ def _compile_without_triton(
     return aot_autograd(fw_compiler=run_as_it_is)(graph, inputs)
 
 
-def _below_dispatch(function: Kernel) -> Kernel:
+def below_dispatch(function: Kernel) -> Kernel:
     """A real kernel is invisible to autograd, autocast, the profiler and dispatch modes."""
 
     def hidden(*args: Any, **kwargs: Any) -> Any:
@@ -126,7 +151,7 @@ def _below_dispatch(function: Kernel) -> Kernel:
     return hidden
 
 
-def _on_host(tensor: Tensor) -> Tensor:
+def on_host(tensor: Tensor) -> Tensor:
     """A CPU tensor on the memory of a CUDA one."""
     if tensor.numel() == 0:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
@@ -144,12 +169,12 @@ def _await_turn(index: int) -> None:
         raise torch.AcceleratorError("CUDA error: initialization error")
 
 
-def _synchronize(index: int) -> None:
+def synchronize(index: int) -> None:
     _library().simulator_synchronize(index, C._cuda_getCurrentRawStream(index))
 
 
 @functools.cache
-def _require_kernel_image(index: int) -> None:
+def require_kernel_image(index: int) -> None:
     """Machine code runs within its major version, and PTX on any later GPU."""
     major, minor = torch.cuda.get_device_capability(index)
     for arch in torch.cuda.get_arch_list():
@@ -178,7 +203,7 @@ class _Launch:
                     self.other_device = value.device
                 return value
             self.note_device(value.device)
-            alias = _on_host(value)
+            alias = on_host(value)
             self.aliases[id(alias)] = alias, value
             return alias
         if isinstance(value, list | tuple):
@@ -200,7 +225,7 @@ class _Launch:
             if mutable and id(value) in self.aliases:
                 return self.aliases[id(value)][1]
             result = torch.empty_like(value, device=self.device)
-            _on_host(result).copy_(value)
+            on_host(result).copy_(value)
             return result
         if isinstance(value, list):
             return [self.to_device(item, mutable) for item in value]
@@ -211,15 +236,16 @@ class _Launch:
     def resize_outputs(self) -> None:
         for alias, tensor in self.aliases.values():
             if alias.shape != tensor.shape:
-                _on_host(torch.ops.aten.resize_(tensor, alias.shape)).copy_(alias.clone())
+                on_host(torch.ops.aten.resize_(tensor, alias.shape)).copy_(alias.clone())
 
 
-def _kernel(op: OpOverload, body: Kernel) -> Kernel:
+def computing_kernel(overload: str, op: OpOverload) -> Kernel:
+    body = substitutes.BY_NAME.get(overload, op)
     name, mutable = op._opname, op._schema.is_mutable
     random = any(a.name == "generator" and a.kwarg_only for a in op._schema.arguments)
     in_place = mutable and name.endswith("_")
 
-    @_below_dispatch
+    @below_dispatch
     def kernel(*args: Any, **kwargs: Any) -> Any:
         launch = _Launch()
         indexing = name in INDEXING
@@ -228,19 +254,16 @@ def _kernel(op: OpOverload, body: Kernel) -> Kernel:
         if in_place and isinstance(args[0], Tensor) and not args[0].is_cuda:
             launch.other_device = args[0].device
         if launch.other_device:
-            raise RuntimeError(
-                "Expected all tensors to be on the same device, but found at least two devices, "
-                f"{launch.device} and {launch.other_device}! (in {op})"
-            )
+            raise two_devices(op, launch.device, launch.other_device)
         assert launch.device is not None  # or the dispatcher would not have chosen CUDA
         index = launch.device.index
-        _require_kernel_image(index)
+        require_kernel_image(index)
         _await_turn(index)
-        if _makes_the_host_wait(name, args, kwargs):
-            _synchronize(index)
+        if makes_the_host_wait(name, args, kwargs):
+            synchronize(index)
         if random:
             host_kwargs["generator"] = substitutes.generator(kwargs.get("generator"), index)
-        result = body(*host_args, **host_kwargs)
+        result = body(*with_numbers_as_tensors(op, host_args), **host_kwargs)
         if mutable:
             launch.resize_outputs()
         return launch.to_device(result, mutable)
@@ -248,7 +271,14 @@ def _kernel(op: OpOverload, body: Kernel) -> Kernel:
     return kernel
 
 
-def _makes_the_host_wait(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def two_devices(op: OpOverload, first: object, second: object) -> RuntimeError:
+    return RuntimeError(
+        "Expected all tensors to be on the same device, but found at least two devices, "
+        f"{first} and {second}! (in {op})"
+    )
+
+
+def makes_the_host_wait(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     if name in INDEXING:
         indices = [index for index in args[1] if index is not None]
         masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8)]
@@ -262,7 +292,7 @@ def _makes_the_host_wait(name: str, args: Sequence[Any], kwargs: Mapping[str, An
     return name in SYNCHRONIZING
 
 
-@_below_dispatch
+@below_dispatch
 def _copy(target: Tensor, source: Tensor | complex, non_blocking: bool = False) -> Tensor:
     if not isinstance(source, Tensor):
         source = torch.tensor(source, dtype=target.dtype, device=CPU)
@@ -274,8 +304,8 @@ def _copy(target: Tensor, source: Tensor | complex, non_blocking: bool = False) 
     if len(gpus) == 1 and target.numel():
         on_cpu = source if target.is_cuda else target
         if not (non_blocking and on_cpu.is_pinned()):
-            _synchronize(gpus[0])
-    to, data = (_on_host(tensor) if tensor.is_cuda else tensor for tensor in (target, source))
+            synchronize(gpus[0])
+    to, data = (on_host(tensor) if tensor.is_cuda else tensor for tensor in (target, source))
     to.copy_(data)
     return target
 

@@ -8,7 +8,6 @@
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
-#include <cstring>
 #include <utility>
 
 namespace simulator {
@@ -110,7 +109,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   REQUIRE_CUDA();
   if (!exists(device)) return fail(cudaErrorInvalidDevice);
   *properties = {};
-  strcpy(properties->name, "Simulated GPU");
+  snprintf(properties->name, sizeof properties->name, "Simulated %s",
+           getenv("EVERYRANK_SIMULATOR_MODEL"));
   properties->uuid.bytes[0] = physical_gpu(device) + 1;
   properties->pciBusID = physical_gpu(device) + 1;
   properties->major = setting("EVERYRANK_SIMULATOR_CAPABILITY") / 10;
@@ -156,6 +156,16 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 
 CUresult cuDriverGetVersion(int* version) {
   cudaDriverGetVersion(version);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice* device, int index) {
+  *device = index;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute, CUdevice) {
+  *value = 0;
   return CUDA_SUCCESS;
 }
 

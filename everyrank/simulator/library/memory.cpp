@@ -1,6 +1,7 @@
 // Device memory, pinned host memory, and copies.
 #include "memory.h"
 
+#include <cuda.h>
 #include <sys/mman.h>
 
 #include <cstring>
@@ -9,6 +10,7 @@
 #include <optional>
 
 #include "driver.h"
+#include "log.h"
 #include "streams.h"
 
 namespace simulator {
@@ -50,6 +52,17 @@ void forget(const void* pointer) {
   if (entry && entry.mapped().device != kHost) used[entry.mapped().device] -= entry.mapped().size;
 }
 
+// Counts the bytes as used, if there is room for them. Hold the mutex.
+bool take(int device, size_t size) {
+  const size_t capacity = setting("EVERYRANK_SIMULATOR_MEMORY");
+  if (used[device] + size > capacity) return false;
+  used[device] += size;
+  return true;
+}
+
+// In hollow mode, no block of this size has values, and to copy it would fill the host's memory.
+size_t bytes_to_copy(size_t size) { return hollow() && size > (size_t{1} << 25) ? 0 : size; }
+
 bool pageable(const void* pointer) { return !on_device(pointer) && !block_around(pointer); }
 
 }  // namespace
@@ -60,6 +73,12 @@ using namespace simulator;
 extern "C" {
 
 uintptr_t simulator_device_bit() { return kDeviceBit; }
+
+// For memory that CUDA or NCCL takes, outside torch's allocator. Returns whether there was room.
+bool simulator_take_memory(int device, size_t size) {
+  std::lock_guard lock(mutex);
+  return take(device, size);
+}
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   REQUIRE_CUDA();
@@ -77,13 +96,10 @@ cudaError_t cudaMalloc(void** pointer, size_t size) {
   *pointer = nullptr;
   if (size == 0) return cudaSuccess;
   std::lock_guard lock(mutex);
-  const size_t capacity = setting("EVERYRANK_SIMULATOR_MEMORY");
-  const bool fits = used[device] + size <= capacity;
-  void* pages = fits ? map_pages(size) : nullptr;
+  void* pages = take(device, size) ? map_pages(size) : nullptr;
   if (!pages) return fail(cudaErrorMemoryAllocation);
   *pointer = reinterpret_cast<void*>(address(pages) | kDeviceBit);
   blocks[address(*pointer)] = {size, device};
-  used[device] += size;
   return cudaSuccess;
 }
 
@@ -98,6 +114,45 @@ cudaError_t cudaFree(void* pointer) {
   munmap(bytes_at(pointer), block->size);
   return cudaSuccess;
 }
+
+// For expandable_segments. The addresses can be used at once, so only their count follows the maps.
+CUresult cuMemAddressReserve(CUdeviceptr* pointer, size_t size, size_t, CUdeviceptr,
+                             unsigned long long) {
+  void* pages = map_pages(size);
+  if (!pages) return CUDA_ERROR_OUT_OF_MEMORY;
+  *pointer = address(pages) | kDeviceBit;
+  std::lock_guard lock(mutex);
+  blocks[*pointer] = {size, current_device()};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressFree(CUdeviceptr pointer, size_t size) {
+  std::lock_guard lock(mutex);
+  blocks.erase(pointer);
+  munmap(bytes_at(reinterpret_cast<void*>(pointer)), size);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
+                     const CUmemAllocationProp* properties, unsigned long long) {
+  std::lock_guard lock(mutex);
+  if (!take(properties->location.id, size)) return CUDA_ERROR_OUT_OF_MEMORY;
+  *handle = size * kMaxGpus + properties->location.id;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  std::lock_guard lock(mutex);
+  used[handle % kMaxGpus] -= handle / kMaxGpus;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemMap(CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long) {
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemUnmap(CUdeviceptr, size_t) { return CUDA_SUCCESS; }
+CUresult cuMemSetAccess(CUdeviceptr, size_t, const CUmemAccessDesc*, size_t) { return CUDA_SUCCESS; }
 
 cudaError_t cudaHostRegister(void* pointer, size_t size, unsigned) {
   REQUIRE_CUDA();
@@ -136,7 +191,7 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind) {
   REQUIRE_CUDA();
   Stream::of(nullptr).synchronize();
-  memmove(bytes_at(to), bytes_at(from), size);
+  memmove(bytes_at(to), bytes_at(from), bytes_to_copy(size));
   return cudaSuccess;
 }
 
@@ -144,7 +199,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyK
                             cudaStream_t handle) {
   REQUIRE_CUDA();
   Stream& stream = Stream::of(handle);
-  stream.enqueue_quick([=] { memmove(bytes_at(to), bytes_at(from), size); });
+  stream.enqueue_quick([=] { memmove(bytes_at(to), bytes_at(from), bytes_to_copy(size)); });
   if (pageable(to) || pageable(from)) stream.synchronize();
   return cudaSuccess;
 }
@@ -156,7 +211,7 @@ cudaError_t cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t siz
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t stream) {
   REQUIRE_CUDA();
-  Stream::of(stream).enqueue_quick([=] { memset(bytes_at(to), value, size); });
+  Stream::of(stream).enqueue_quick([=] { memset(bytes_at(to), value, bytes_to_copy(size)); });
   return cudaSuccess;
 }
 

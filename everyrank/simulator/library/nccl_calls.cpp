@@ -1,7 +1,9 @@
 // NCCL's collectives, sends and receives. Each is put on its stream, and returns at once.
 #include <map>
+#include <set>
 
 #include "communicator.h"
+#include "log.h"
 #include "memory.h"
 #include "reductions.h"
 
@@ -18,6 +20,14 @@ struct Call {
 // The calls since ncclGroupStart. Those on one communicator and stream progress together.
 thread_local int group_depth = 0;
 thread_local std::map<std::pair<ncclComm_t, Stream*>, std::vector<Call>> group;
+thread_local std::set<cudaStream_t> hollow_group;
+
+// In hollow mode a call moves nothing. The end of its group logs one launch for each stream.
+ncclResult_t submit_hollow(cudaStream_t stream) {
+  ncclGroupStart();
+  hollow_group.insert(stream);
+  return ncclGroupEnd();
+}
 
 void launch(std::shared_ptr<Communicator> communicator, Stream& stream, std::vector<Call> calls) {
   stream.follow(communicator->last_call);
@@ -39,6 +49,7 @@ void launch(std::shared_ptr<Communicator> communicator, Stream& stream, std::vec
 }
 
 ncclResult_t submit(ncclComm_t handle, cudaStream_t stream, Call call) {
+  if (hollow()) return submit_hollow(stream);
   if (handle->shared->state == ncclInProgress) {
     set_last_error("The communicator was used before its initialization had ended.");
     return ncclInvalidArgument;
@@ -88,6 +99,7 @@ constexpr int kEveryRank = -1;
 ncclResult_t reduction(const char* name, Place from, void* result, size_t count,
                        ncclDataType_t type, ncclRedOp_t op, int root, ncclComm_t handle,
                        cudaStream_t stream) {
+  if (hollow()) return submit_hollow(stream);
   if (!can_reduce(type, op)) {
     set_last_error("The simulator lacks this reduction.");
     return ncclInvalidArgument;
@@ -108,6 +120,7 @@ ncclResult_t reduction(const char* name, Place from, void* result, size_t count,
 
 ncclResult_t point_to_point(Transfer::Direction direction, const void* buffer, size_t count,
                             ncclDataType_t type, int peer, ncclComm_t handle, cudaStream_t stream) {
+  if (hollow()) return submit_hollow(stream);
   if (peer < 0 || peer >= handle->shared->size) return ncclInvalidArgument;
   const std::string name = describe("send/recv", count, type);
   const Transfer transfer = {direction, peer, name, bytes_at(buffer), count * size_of(type)};
@@ -128,6 +141,8 @@ ncclResult_t ncclGroupEnd() {
   if (--group_depth > 0) return ncclSuccess;
   for (auto& [where, calls] : group) launch(where.first->shared, *where.second, std::move(calls));
   group.clear();
+  for (cudaStream_t stream : hollow_group) log_entry(kNcclLaunch, stream);
+  hollow_group.clear();
   return ncclSuccess;
 }
 

@@ -5,6 +5,7 @@
 
 #include "communicator.h"
 #include "driver.h"
+#include "log.h"
 
 using namespace simulator;
 
@@ -15,6 +16,7 @@ ncclResult_t create(ncclComm_t* handle, const std::string& id, int size, int ran
   open_context(current_device());
   const auto communicator = std::make_shared<Communicator>(id, size, rank);
   *handle = new ncclComm{communicator};
+  if (hollow()) return communicator->state = ncclSuccess;
   if (!blocking) {
     std::thread([communicator] { communicator->connect(); }).detach();
     return ncclInProgress;
@@ -52,6 +54,10 @@ ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t* ch
     int color, key, rank;
   };
   const auto parent = handle->shared;
+  if (hollow()) {  // only the peers could tell the child's size, and nothing needs it
+    *child = nullptr;
+    return color == NCCL_SPLIT_NOCOLOR ? ncclSuccess : create(child, "", parent->size, key, true);
+  }
   Member me = {color, key, parent->rank};
   std::vector<Member> members(parent->size);
   std::vector<Transfer> transfers;

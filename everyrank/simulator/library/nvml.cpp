@@ -34,6 +34,7 @@ int nvmlDeviceGetComputeRunningProcesses(void*, unsigned* count, void*) {
   return kSuccess;
 }
 
+int nvmlDeviceGetGpuFabricInfoV() { return kNotSupported; }
 int nvmlDeviceGetNvLinkRemoteDeviceType() { return kNotSupported; }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return kNotSupported; }
 

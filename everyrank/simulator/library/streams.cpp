@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "driver.h"
+#include "log.h"
 
 namespace simulator {
 namespace {
@@ -95,6 +96,7 @@ Marker Stream::end() {
 }
 
 void Stream::synchronize() {
+  log_entry(kSyncStream, is_default ? nullptr : reinterpret_cast<cudaStream_t>(this));
   (is_default ? compute_stream_waits : other_waits)++;
   wait_for(end());
 }
@@ -115,6 +117,7 @@ void Stream::work() {
 }
 
 void synchronize_device(int device) {
+  log_entry(kSyncDevice, nullptr);
   compute_stream_waits++;
   std::unique_lock lock(registry_mutex);
   const std::vector<Stream*> streams = all_streams;
@@ -180,6 +183,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
   REQUIRE_CUDA();
+  log_entry(kWaitEvent, stream, event);
   Stream::of(stream).follow(Event::of(event).marker());
   return cudaSuccess;
 }
@@ -232,6 +236,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   REQUIRE_CUDA();
+  log_entry(kRecord, stream, event);
   Event::of(event).record(Stream::of(stream).enqueue_quick([] {}));
   return cudaSuccess;
 }
@@ -247,6 +252,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   REQUIRE_CUDA();
+  log_entry(kSyncEvent, nullptr, event);
   other_waits++;
   wait_for(Event::of(event).marker());
   return cudaSuccess;

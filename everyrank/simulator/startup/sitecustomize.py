@@ -19,10 +19,13 @@ def _install_kernels() -> None:
     package_parent = os.path.abspath(os.path.join(_HERE, "../../.."))
     sys.path.insert(0, package_parent)  # a checkout need not be installed
     try:
-        from everyrank.simulator import kernels
+        if os.environ["EVERYRANK_SIMULATOR_HOLLOW"] == "1":
+            from everyrank.simulator.hollow.kernels import install
+        else:
+            from everyrank.simulator.kernels import install
     finally:
         sys.path.remove(package_parent)
-    kernels.install()
+    install()
 
 
 class _AfterTorch:
