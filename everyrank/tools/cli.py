@@ -25,6 +25,10 @@ TOOLS = {
     ),
     "plan": ("plan", "find the layouts in which a model fits your GPUs"),
     "puzzle": ("tools.puzzle", "practise on a faulty job, and have your fix graded"),
+    "simulate": (
+        "tools.simulate.cli",
+        "run your unchanged script on any number of simulated GPUs",
+    ),
     "verify": (
         "tools.verify.script.cli",
         "run your unchanged script for a few steps, and look for silent faults",

@@ -10,7 +10,7 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from datetime import timedelta
@@ -34,7 +34,7 @@ Observer = Callable[[Watchdog], AbstractContextManager[Result]]
 _PACKAGE = re.escape(str(Path(__file__).parents[1]))
 #: A frame of the launcher or of a tool, with its lines of source. A puzzle's script is neither.
 _OUR_FRAME = re.compile(
-    rf'^  File "(?:{_PACKAGE}/(?:launch|tools)/(?!puzzle/puzzles/)|<frozen runpy>)'
+    rf'^  File "(?:{_PACKAGE}/(?:launch|simulator|tools)/(?!puzzle/puzzles/)|<frozen runpy>)'
     r".*\n?(?:    .*\n?)*",
     re.MULTILINE,
 )
@@ -54,16 +54,23 @@ class Job:
     #: The seconds after which a rank that has made no progress stops the job.
     timeout: float
     device_type: str = "cpu"
+    #: The environment of simulated GPUs, if the ranks are to have those.
+    simulator: Mapping[str, str] | None = None
 
     def run_script(
-        self, argv: Sequence[str], observer: Observer[Result], output: TextIO | None = None
+        self,
+        argv: Sequence[str],
+        observer: Observer[Result],
+        output: TextIO | None = None,
+        hash_seeds: int | None = None,
     ) -> list[Result]:
         """Run it as torchrun would. Each rank returns what its observer yielded."""
-        with redirect_stdout(output or io.StringIO()):
+        with redirect_stdout(output or io.StringIO()), server.environment(self.simulator or {}):
             return self.call(
                 partial(_run_script, argv, observer),
                 rank_variables=self._torchrun_variables,
-                separate=True,
+                hash_seeds=hash_seeds or self.nproc,
+                simulated=self.simulator is not None,
             )
 
     def call(self, work: Callable[[Watchdog], Result], **launch_options: Any) -> list[Result]:
@@ -82,7 +89,7 @@ class Job:
         except RankFailure as error:
             if isinstance(error.raised, BadInput):
                 raise error.raised from None
-            raise RankFailure(_without_our_frames(str(error)), error.ranks) from None
+            raise RankFailure(without_our_frames(str(error)), error.ranks) from None
         return [pickle.loads(rank.pickled) for rank in returned]
 
     def timed_out(self) -> set[int]:
@@ -94,7 +101,7 @@ class Job:
     def stack(self, rank: int) -> str:
         """Where the rank was when it was stopped. Empty if it had ended."""
         file = self.folder / f"{watchdog.STACK}.{rank}"
-        return _without_our_frames(file.read_text("utf-8")) if file.exists() else ""
+        return without_our_frames(file.read_text("utf-8")) if file.exists() else ""
 
     def output(self, rank: int) -> str:
         return (self.folder / f"rank{rank}.log").read_text("utf-8", "replace")
@@ -144,7 +151,7 @@ def _run_script(argv: Sequence[str], observer: Observer[Result], own_watchdog: W
     return result
 
 
-def _without_our_frames(traceback: str) -> str:
+def without_our_frames(traceback: str) -> str:
     return _OUR_FRAME.sub("", traceback).rstrip()
 
 

@@ -1,0 +1,1 @@
+"""``everyrank simulate``: a script on any number of GPUs, from a machine that has none."""
