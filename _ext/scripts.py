@@ -13,6 +13,7 @@ _FILES = {
     faults.PAGE: ("_static/faults.js", "_static/troubleshooting.js"),
     "guides/planner": (
         "everyrank/gpus/specs.json",
+        "everyrank/gpus/speed.json",
         "everyrank/plan/tables.json",
         "_static/planner-model.js",
         "_static/planner-estimate.js",

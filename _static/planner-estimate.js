@@ -204,30 +204,46 @@
     return { dp: dpBytes, fsdp: fsdpBytes, tp: tpBytes };
   }
 
+  function constantsOf(gpu) {
+    const { assumed, fitted } = window.EVERYRANK_SPEED;
+    return { ...assumed, ...fitted[[90, 100].includes(GPUS[gpu].capability) ? "H100" : "A100"] };
+  }
+
   function computeSeconds(job, layout, cluster) {
-    const [{ model }, gpu, efficiency] = [job, GPUS[cluster.gpu], ASSUMPTIONS.compute_efficiency];
-    const attention = 4 * model.heads * model.head_width * job.context;
+    const [{ model }, gpu, k] = [job, GPUS[cluster.gpu], constantsOf(cluster.gpu)];
+    const recompute = layout.activation_checkpointing ? 1 : 0;
+    const peak = (job.precision === "fp32" ? gpu.tflops_fp32 : gpu.tflops) * 1e12;
+    const matmulSpeed = (peak * k.matmul) / (1 + (k.matmul_ramp * layout.tp) / model.width);
+    const ramp = 1 + k.attention_ramp / job.context + k.head_ramp / model.head_width;
+    const pairs = model.layers * 4 * model.heads * model.head_width * job.context;
     const weights = numel(matrices(model)) + model.active_experts * 3 * model.hidden * model.width;
     const moving = job.lora ? numel(trainedMatrices(job)) : weights;
-    const forward = 2 * (weights + (job.lora ? moving : 0)) + attention;
-    const block = (layout.activation_checkpointing ? 3 : 2) * forward + 2 * moving + attention;
-    const flops = model.layers * block + (job.lora ? 4 : 6) * model.vocabulary * model.width;
-    const slow = gpu.tflops_fp32 * 1e12 * efficiency;
-    const speed = job.precision === "fp32" ? slow : gpu.tflops * 1e12 * efficiency;
-    const time = (((localBatch(job, layout) * job.context) / layout.tp) * flops) / speed;
+    const block = (2 + recompute) * 2 * (weights + (job.lora ? moving : 0)) + 2 * moving;
+    const products = model.layers * block + (job.lora ? 4 : 6) * model.vocabulary * model.width;
+    const attention = ((3.5 + recompute) * pairs) / 2;
+    const arithmetic = products / matmulSpeed + attention / ((peak * k.attention) / ramp);
+    const saved = job.trainer === "finetune" ? savedByTransformers : savedByOurs;
+    const kept = (model.layers * saved(job, layout).block * (3 + recompute)) / 3;
+    const logits = (numberBytes(job, layout)[0] * model.vocabulary) / layout.tp;
+    const tokens = localBatch(job, layout) * job.context;
+    let moved = ASSUMPTIONS.activation_passes * tokens * (kept + logits);
+    if (!job.offload) moved += ASSUMPTIONS.optimizer_passes * state(job, layout).gradients;
+    const time = (tokens * arithmetic) / layout.tp + moved / (gpu.bandwidth * 1e9 * k.memory);
     if (job.optimizer !== "muon") return time;
     const sides = trainedMatrices(job).map((shape) => [Math.min(...shape), Math.max(...shape)]);
-    return time + (model.layers * sum(sides.map(([m, n]) => 5 * m * m * (4 * n + 2 * m)))) / slow;
+    const flops = model.layers * sum(sides.map(([m, n]) => 5 * m * m * (4 * n + 2 * m)));
+    return time + flops / (gpu.tflops_fp32 * 1e12 * k.matmul);
   }
 
   function sending(bytes, calls, ranks, stride, cluster) {
     if (ranks === 1) return 0;
-    let speed = GPUS[cluster.gpu].link * 1e9;
+    const k = constantsOf(cluster.gpu);
+    let speed = GPUS[cluster.gpu].link * 1e9 * k.link;
     if (cluster.gpus_per_node % (ranks * stride)) {
-      const rings = Math.min(stride, cluster.gpus_per_node);
-      speed = Math.min(speed, (cluster.network * 1e9) / 8 / rings);
+      const network = ((cluster.network * 1e9) / 8) * k.network;
+      speed = Math.min(speed, network / Math.min(stride, cluster.gpus_per_node));
     }
-    return bytes / (speed * ASSUMPTIONS.link_efficiency) + calls * ASSUMPTIONS.latency;
+    return bytes / speed + calls * (ranks - 1) * k.hop;
   }
 
   function seconds(job, layout, cluster) {
@@ -241,7 +257,7 @@
     const cover = sharded ? compute : (compute * 2) / 3 / rounds;
     const exposed = sharded ? numel(rootShapes(model)) : model.vocabulary * model.width;
     const hidden = Math.min(cover, dpTime * (1 - exposed / parameters(model)));
-    const [held, speed] = [state(job, layout), ASSUMPTIONS.host_link * 1e9];
+    const [held, speed] = [state(job, layout), constantsOf(cluster.gpu).host_link * 1e9];
     const offloading = (job.offload * rounds * (2 * held.weights + held.gradients)) / speed;
     return { compute, waiting: tpTime + dpTime - hidden + offloading };
   }

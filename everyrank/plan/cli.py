@@ -4,8 +4,10 @@ import argparse
 import json
 import os
 import re
+import shlex
 from typing import Any
 
+from everyrank.errors import BadInput
 from everyrank.flags import Parser, number
 from everyrank.plan import report, request, sources, text
 from everyrank.plan.config import Uncovered, quantization
@@ -41,6 +43,16 @@ def _gpu(name: str) -> str:
     return names[plain(name)]
 
 
+def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    gpus = number(int, 1, LIMITS["gpus"])
+    add("--gpu", type=_gpu, default="H100", help=f"{', '.join(GPUS)} (default: H100)")
+    add("--gpus", type=gpus, default=8, metavar="N", help="on all nodes together (default: 8)")
+    add("--gpus-per-node", type=gpus, metavar="N", help="default: the most, up to 8, that divides")
+    add("--memory", type=number(float, 0.1, 10_000), metavar="GB", help="of one GPU")
+    add("--network", type=number(float, 0.1, 100_000), metavar="GBIT", help="a node's Gbit/s")
+
+
 def _parser() -> Parser:
     parser = Parser(
         prog="everyrank plan",
@@ -48,27 +60,22 @@ def _parser() -> Parser:
         "Every figure is an estimate. The exit status is 1 if nothing fits.",
     )
     add = parser.add_argument
-    gpus = number(int, 1, LIMITS["gpus"])
     add(
         "model",
         help=f"a preset ({', '.join(PRESETS | MODELS)}), a name on the Hugging Face Hub, a "
         "config.json or its folder, or a count of parameters such as 7.5B, for the state alone",
     )
-    add("--gpu", type=_gpu, default="H100", help=f"{', '.join(GPUS)} (default: H100)")
-    add("--gpus", type=gpus, default=8, metavar="N", help="on all nodes together (default: 8)")
-    add("--gpus-per-node", type=gpus, metavar="N", help="default: the most, up to 8, that divides")
+    add_cluster_flags(parser)
     add("--batch", type=_size, metavar="N", help="sequences in a step, on all GPUs together")
     add("--context", type=_size, metavar="N", help="the sequence length. 8k is 8,192 tokens")
     add("--precision", type=str.lower, choices=["auto", "bf16", "fp16", "fp32"])
     add("--optimizer", type=str.lower, choices=["adamw", "muon"])
-    add("--memory", type=number(float, 0.1, 10_000), metavar="GB", help="of one GPU")
     add(
         "--host-memory",
         type=number(float, 0.1, LIMITS["host_memory"]),
         metavar="GB",
         help="a node's CPU memory (default: twice that of its GPUs)",
     )
-    add("--network", type=number(float, 0.1, 100_000), metavar="GBIT", help="a node's Gbit/s")
     add("--all", action="store_true", help="show every layout that fits, each with its command")
     add("--json", action="store_true", help="print all of it as JSON")
     add(
@@ -85,6 +92,12 @@ def _parser() -> Parser:
 
 
 def _report(name: str, given: request.Given) -> dict[str, Any]:
+    if name.lower().endswith(".py"):
+        raise BadInput(
+            "plan takes a model, and works from formulas for our trainers. For a script of your "
+            f"own, run: everyrank simulate --gpu {given['gpu']} --gpus {given['gpus']} "
+            f"{shlex.quote(name)}"
+        )
     if not os.path.exists(name) and (parameters := parse_count(name)):
         return request.for_count(Counts(parameters, linear=parameters), [], given)
     try:

@@ -1,8 +1,9 @@
-"""What one GPU sends in a step, and a rough estimate of how long the step takes."""
+"""What one GPU sends in a step, and how long the step takes, with the simulator's constants."""
 
 from dataclasses import dataclass
 
-from everyrank.plan.activations import number_bytes
+from everyrank.gpus.speed import constants_of
+from everyrank.plan.activations import number_bytes, saved_activations
 from everyrank.plan.footprint import frozen_bytes, state
 from everyrank.plan.shapes import Cluster, Job, Layout, numel
 from everyrank.plan.tables import ASSUMPTIONS, GPUS
@@ -71,14 +72,29 @@ def flops_for_a_token(job: Job, recompute: bool) -> float:
 
 
 def _compute(job: Job, layout: Layout, cluster: Cluster) -> float:
-    gpu, efficiency = GPUS[cluster.gpu], ASSUMPTIONS["compute_efficiency"]
-    slow = gpu["tflops_fp32"] * 1e12 * efficiency
-    speed = slow if job.precision == "fp32" else gpu["tflops"] * 1e12 * efficiency
-    tokens = layout.local_batch(job) * job.context / layout.tp
-    seconds = tokens * flops_for_a_token(job, layout.activation_checkpointing) / speed
+    """Matrix products, attention, and the kernels that only move numbers, each at its own speed."""
+    model, gpu, k = job.model, GPUS[cluster.gpu], constants_of(cluster.gpu)
+    recompute = layout.activation_checkpointing
+    peak = gpu["tflops_fp32" if job.precision == "fp32" else "tflops"] * 1e12
+    matmul_speed = peak * k.matmul / (1 + k.matmul_ramp * layout.tp / model.width)
+    ramp = 1 + k.attention_ramp / job.context + k.head_ramp / model.head_width
+    pairs = model.layers * 4 * model.heads * model.head_width * job.context
+    products = flops_for_a_token(job, recompute) - (3 + recompute) * pairs
+    # A causal mask saves half of attention, and its backward pass makes the scores again.
+    attention = (3.5 + recompute) * pairs / 2
+    arithmetic = products / matmul_speed + attention / (peak * k.attention / ramp)
+    # Norms, activations, sums and the softmax read and write what the forward pass keeps.
+    kept = model.layers * saved_activations(job, layout).block * (3 + recompute) / 3
+    logits = number_bytes(job, layout)[0] * model.vocabulary / layout.tp
+    tokens = layout.local_batch(job) * job.context
+    moved = ASSUMPTIONS["activation_passes"] * tokens * (kept + logits)
+    if not job.offload:
+        moved += ASSUMPTIONS["optimizer_passes"] * state(job, layout).gradients
+    seconds = tokens * arithmetic / layout.tp + moved / (gpu["bandwidth"] * 1e9 * k.memory)
     if job.optimizer == "muon":  # every rank makes five iterations on each whole matrix
         sides = [sorted(shape) for shape in job.trained_matrices()]
-        seconds += job.model.layers * sum(5 * m * m * (4 * n + 2 * m) for m, n in sides) / slow
+        flops = model.layers * sum(5 * m * m * (4 * n + 2 * m) for m, n in sides)
+        seconds += flops / (gpu["tflops_fp32"] * 1e12 * k.matmul)
     return seconds
 
 
@@ -86,17 +102,19 @@ def _sending(size: float, calls: int, ranks: int, stride: int, cluster: Cluster)
     """The seconds for ``calls`` collectives among ``ranks`` ranks that are ``stride`` apart."""
     if ranks == 1:
         return 0
-    speed = GPUS[cluster.gpu]["link"] * 1e9
+    k = constants_of(cluster.gpu)
+    speed = GPUS[cluster.gpu]["link"] * 1e9 * k.link
     if cluster.gpus_per_node % (ranks * stride):  # the rings that leave a node share its network
-        speed = min(speed, cluster.network * 1e9 / 8 / min(stride, cluster.gpus_per_node))
-    return size / (speed * ASSUMPTIONS["link_efficiency"]) + calls * ASSUMPTIONS["latency"]
+        network = cluster.network * 1e9 / 8 * k.network
+        speed = min(speed, network / min(stride, cluster.gpus_per_node))
+    return size / speed + calls * (ranks - 1) * k.hop
 
 
-def _offloading(job: Job, layout: Layout) -> float:
+def _offloading(job: Job, layout: Layout, cluster: Cluster) -> float:
     """In each pass, the weights come to the GPU for each direction, and the gradients go back."""
     if not job.offload:
         return 0
-    held, speed = state(job, layout), ASSUMPTIONS["host_link"] * 1e9
+    held, speed = state(job, layout), constants_of(cluster.gpu).host_link * 1e9
     return layout.passes(job) * (2 * held.weights + held.gradients) / speed
 
 
@@ -112,4 +130,4 @@ def seconds(job: Job, layout: Layout, cluster: Cluster) -> Seconds:
     cover = compute if sharded else compute * 2 / 3 / passes
     exposed = numel(model.root()) if sharded else model.vocabulary * model.width
     hidden = min(cover, dp_time * (1 - exposed / model.parameters))
-    return Seconds(compute, tp_time + dp_time - hidden + _offloading(job, layout))
+    return Seconds(compute, tp_time + dp_time - hidden + _offloading(job, layout, cluster))

@@ -14,6 +14,7 @@ import torch
 from torch.distributed.run import get_args_parser
 
 from everyrank import BadInput, catalog, flags, plan
+from everyrank.gpus.speed import constants_of
 from everyrank.models import Llama
 from everyrank.plan import Layout, search, shapes, timing
 from everyrank.plan.config import from_config
@@ -85,7 +86,7 @@ def test_an_a100_on_pcie_has_no_nvlink(pcie, sxm, report):
     gpus = (report("gpu", "--gpu", name)["cluster"]["gpu"] for name in (pcie, sxm))
     job, layout = plan.preset("llama3-8b"), Layout(fsdp=8)
     slow, fast = (plan.seconds(job, layout, plan.cluster(gpu, 8)) for gpu in gpus)
-    assert slow.compute == fast.compute
+    assert slow.compute == pytest.approx(fast.compute, rel=0.01)  # its memory is a little slower
     assert slow.waiting > 5 * fast.waiting
 
 
@@ -261,8 +262,14 @@ def test_the_search_finds_what_trying_everything_finds(memory):
     assert {(w.dp, w.fsdp, w.tp): plan.seconds(job, w, cluster).total for w in found} == best
 
 
-def test_a_small_model_gets_ddp_and_a_slow_network_keeps_the_shards_in_a_node(report):
-    assert report("gpu", "--gpu", "a100 40gb")["layouts"][0]["dp"] == 8
+def test_a_small_model_gets_data_parallelism_alone(report):
+    """FSDP leads DDP a little, as in a simulation: all its activations have 16 bits."""
+    first = report("gpu", "--gpu", "a100 40gb")["layouts"][:4]
+    assert [(r["dp"], r["tp"]) for r in first] == [(1, 1), (2, 1), (4, 1), (8, 1)]
+    assert first[3]["estimated_seconds"]["total"] < 1.15 * first[0]["estimated_seconds"]["total"]
+
+
+def test_a_slow_network_keeps_the_shards_in_a_node(report):
     rows = report("llama3-8b", "--gpus", 32, "--batch", 32, "--network", 25, *PRETRAIN)["layouts"]
     times = {(r["dp"], r["fsdp"], r["tp"]): r["estimated_seconds"]["total"] for r in rows}
     assert times[4, 8, 1] < 0.85 * times[1, 32, 1]
@@ -272,12 +279,15 @@ def test_a_small_model_gets_ddp_and_a_slow_network_keeps_the_shards_in_a_node(re
 def test_the_time_of_a_case_worked_by_hand():
     job = replace(plan.preset("llama2-7b"), batch=4, precision="bf16")
     time = plan.seconds(job, Layout(fsdp=4), plan.cluster("A10G", 4, 1, network=25))
-    flops = 4096 * (6 * 6.607e9 + 12 * 32 * 4096 * 4096)
-    sent = 3 / 4 * (8 * 6.738e9 - 2 * 0.262e9)
-    assert time.compute == pytest.approx(flops / (0.4 * 70e12), rel=1e-3)
-    assert time.total == pytest.approx(
-        sent / (0.7 * 25e9 / 8), rel=1e-3
-    )  # the network is the limit
+    k = constants_of("A10G")
+    products = 4096 * 6 * 6.607e9 / (70e12 * k.matmul) * (1 + k.matmul_ramp / 4096)
+    ramp = 1 + k.attention_ramp / 4096 + k.head_ramp / 128
+    attention = 4096 * 7 * 32 * 4096 * 4096 / (70e12 * k.attention) * ramp
+    kept = 32 * plan.activations.saved_activations(job, Layout(fsdp=4)).block + 2 * 32000
+    moving = (4 * 4096 * kept + 20 * 6.738e9) / (600e9 * k.memory)
+    assert time.compute == pytest.approx(products + attention + moving, rel=1e-3)
+    sent = 3 / 4 * (8 * 6.738e9 - 2 * 0.262e9)  # the network is the limit
+    assert time.total == pytest.approx(sent / (k.network * 25e9 / 8), rel=1e-3)
 
 
 def test_the_text_shows_the_best_command_and_marks_the_times(report, capsys):
@@ -346,6 +356,7 @@ def test_a_file_that_is_no_config_is_refused(content, words, tmp_path):
         ("gpu --context 8kb", "as in 8192 or 8k"),
         ("gpu --context 8,19", "as in 8192 or 8k"),
         ("gpu --four-bit --lora 0", "cannot be trained"),
+        ("train.py --gpus 64", "everyrank simulate --gpu H100 --gpus 64 train.py"),
         ("7B --offload --optimizer muon", "needs adamw"),
         ("gpu --trainer language_model --lora 4", "Plan for finetune"),
         ("mixtral-8x7b --trainer language_model", "Plan for finetune"),
@@ -389,9 +400,5 @@ def test_the_guide_agrees_with_the_tables():
     assert all(f"`{kind}`" in GUIDE for kind in FAMILIES)
     assert all(f'max="{LIMITS[key]}"' in GUIDE for key in ("gpus", "size", "lora", "host_memory"))
     assert "{quantized_bits} bits".format(**ASSUMPTIONS) in GUIDE
-    assert "at {host_link} GB/s".format(**ASSUMPTIONS) in GUIDE
-    shares = (
-        ASSUMPTIONS[key] for key in ("usable_memory", "compute_efficiency", "link_efficiency")
-    )
-    assert all(f"{local_batch:.0%} of" in GUIDE for local_batch in shares)
-    assert f"{ASSUMPTIONS['latency'] * 1e6:g} µs" in GUIDE
+    assert f"at {constants_of('H100').host_link} GB/s" in GUIDE
+    assert f"{ASSUMPTIONS['usable_memory']:.0%} of" in GUIDE
