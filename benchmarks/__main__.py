@@ -23,6 +23,7 @@ NAMES = (
     "finetune",
     "diagnose",
     "verify",
+    "simulate",
     "grpo",
     "gpu",
 )
