@@ -25,3 +25,20 @@ def test_it_takes_the_gpus_and_gives_the_same_verdict(script, edits, found, tmp_
     output = processes.python(*command, path, env=simulator.environment(gpus=2))[1]
     report = json.loads(output.splitlines()[-1])
     assert (report["verdict"], report["cause"]) == found, output
+
+
+@pytest.mark.parametrize(
+    ("edits", "found"),
+    [
+        ({}, ("equal", "")),
+        ({LOSS: f"{LOSS} / world_size"}, ("wrong", "gradient 2 times too small")),
+    ],
+)
+def test_a_script_that_needs_cuda_gets_simulated_gpus_where_there_are_none(edits, found, tmp_path):
+    edits = {**edits, "torch.manual_seed(0)": "torch.cuda.init()\ntorch.manual_seed(0)"}
+    command = ("-m", "everyrank", "verify", "--json", "--reference=--batch-size 16")
+    path = Case("", "ddp", edits).write(tmp_path)
+    output = processes.python(*command, path, env=simulator.environment(gpus=0))[1]
+    report = json.loads(output.splitlines()[-1])
+    assert (report["verdict"], report["cause"]) == found, output
+    assert "It ran on simulated GPUs" in report["notes"][-1]

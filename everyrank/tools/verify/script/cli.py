@@ -5,9 +5,10 @@ import dataclasses
 import json
 import shlex
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
-from everyrank import flags
+from everyrank import flags, simulator
 from everyrank.errors import BadInput, RankFailure
 from everyrank.launch import devices, environ
 from everyrank.tools import guard
@@ -17,7 +18,7 @@ from everyrank.tools.verify import verdicts
 from everyrank.tools.verify.api import MAX_RANKS
 from everyrank.tools.verify.batches import MAX_STEPS
 from everyrank.tools.verify.report import Verification
-from everyrank.tools.verify.script.running import Script
+from everyrank.tools.verify.script.running import NeedsGpus, Script
 
 DEFAULT_STEPS = 5
 
@@ -41,14 +42,33 @@ def main(argv: list[str]) -> int:
 
 
 def verify_script(args: argparse.Namespace) -> tuple[Verification, bool]:
+    def tell(progress: str) -> None:
+        print(progress, file=sys.stderr if args.json else sys.stdout, flush=True)
+
     placement = devices.choose("the script", args.device, args.nproc, gpu_per_rank=True)
     where = "GPUs" if placement.device_type == "cuda" else "the CPU"
-    print(
+    tell(
         f"Running {args.script} on {args.nproc} ranks, on {where}: {placement.reason}. It may run "
-        "several times. Its writes go to a scratch folder, and its trackers are off.",
-        file=sys.stderr if args.json else sys.stdout,
-        flush=True,
+        "several times. Its writes go to a scratch folder, and its trackers are off."
     )
+    try:
+        return _judge(args, placement.device_type)
+    except NeedsGpus as failure:
+        if args.device == "cpu":
+            raise
+        try:
+            gpus = simulator.environment(gpus=args.nproc)
+        except BadInput as error:
+            raise RankFailure(
+                f"{failure}\n\nIt was not tried again: {error}", failure.ranks
+            ) from None
+    tell("It needs CUDA, so it starts again on simulated GPUs, which compute on the CPU.")
+    return _judge(args, "cuda", gpus)
+
+
+def _judge(
+    args: argparse.Namespace, device_type: str, simulated: Mapping[str, str] | None = None
+) -> tuple[Verification, bool]:
     recording = Recording(args.steps or DEFAULT_STEPS, ignore=args.ignore, may_go_on=not args.steps)
     with scratch_folder() as scratch:
         script = Script(
@@ -56,14 +76,17 @@ def verify_script(args: argparse.Namespace) -> tuple[Verification, bool]:
             reference_flags=args.reference or (),
             nproc=args.nproc,
             recording=recording,
-            device_type=placement.device_type,
+            device_type=device_type,
             timeout=args.timeout,
             show_output=args.show_output,
             scratch=scratch,
+            simulator=simulated,
         )
         report, comparable = verdicts.judge_script(script, args.reference is not None)
-    notes = (*report.notes, *guard.describe(script.changes))
-    return dataclasses.replace(report, notes=notes), comparable
+    notes = [*report.notes, *guard.describe(script.changes)]
+    if simulated:
+        notes.append("It ran on simulated GPUs: with torch's CUDA code, and the CPU's kernels.")
+    return dataclasses.replace(report, notes=tuple(notes)), comparable
 
 
 def _split_flags(text: str) -> list[str]:

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar
@@ -18,6 +18,10 @@ from everyrank.tools.recording.traces import Trace, assemble
 _LINES_SHOWN = 15
 
 
+class NeedsGpus(RankFailure):
+    """The script failed on the CPU, with an error that speaks of GPUs."""
+
+
 @dataclass
 class Script:
     """A script and its flags, as the subject of a comparison."""
@@ -31,6 +35,8 @@ class Script:
     show_output: bool
     #: An empty folder. What the runs save lasts as long as it does.
     scratch: Path
+    #: The environment of simulated GPUs, if it is to run on those.
+    simulator: Mapping[str, str] | None = None
     #: What each run that did not fail has saved and deleted, in their order.
     changes: list[Changes] = field(default_factory=list)
     _jobs: list[Job] = field(default_factory=list)
@@ -65,7 +71,8 @@ class Script:
         output = sys.stderr if self.show_output else None
         folder = self.scratch / f"run{len(self._jobs)}"
         guard = Guard.create(folder / "guard", direct=[folder])
-        self._jobs.append(job := Job(folder, guard, nproc, self.timeout, self.device_type))
+        job = Job(folder, guard, nproc, self.timeout, self.device_type, self.simulator)
+        self._jobs.append(job)
         try:
             traces = job.run_script(argv, recording.observe, output)
         except RankFailure as error:
@@ -89,6 +96,7 @@ class Script:
                 f"\n\nIt ran on the CPU, with the GPUs hidden. Run it where there are {self.nproc} "
                 "GPUs, or let it choose gloo and the CPU when torch.cuda.is_available() is false."
             )
+            return NeedsGpus(side + message, error.ranks)
         return RankFailure(side + message, error.ranks)
 
     def _quoted(self, output: str) -> str:
