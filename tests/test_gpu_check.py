@@ -133,13 +133,14 @@ def test_the_parts_have_every_program_once_and_keep_to_the_budget():
         "doctor",
         "mfu",
         "memory",
+        "simulator",
         "trl",
     ]
     assert sorted(names) == sorted(everything)
     seconds = [part.seconds for part in schedule.PARTS]
     assert max(seconds) < 8 * 60 and sum(seconds) < 20 * 60
     chosen = schedule.select(["Tensor-Parallel", "benchmarks", "mfu"])
-    assert list(chosen.values()) == [["mfu", "memory", "trl"], ["tensor_parallel"]]
+    assert list(chosen.values()) == [["mfu", "memory", "simulator", "trl"], ["tensor_parallel"]]
 
 
 def test_the_plain_loop_has_the_trainers_matrix_work():

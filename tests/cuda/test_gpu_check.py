@@ -22,6 +22,7 @@ pytestmark = [pytest.mark.cuda, pytest.mark.full]
 TINY = {
     "mfu": "--preset demo --steps 3 --no-compile",  # simulated GPUs run no compiled kernel
     "memory": "--preset demo",
+    "simulator": "--preset demo",
     "torchrun_template": "--epochs 1",
 }
 
@@ -118,6 +119,8 @@ def test_a_whole_part_at_a_tiny_size_on_one_gpu(part, tmp_path):
     if part is schedule.SPEED:
         assert "| tokens a second" in gpu_benchmarks.markdown(records, "mfu")
         assert gpu_benchmarks.markdown(records, "memory").count("| peak MB") == 4
+        (peak,) = results["simulator"]["record"]["rows"]
+        assert peak["ours"] == pytest.approx(peak["baseline"], rel=0.05)
         assert gpu_benchmarks.markdown(records, "trl").count("| ms a step") == 2
     else:
         passed = {name for name, result in results.items() if result["status"] == "passed"}

@@ -1,5 +1,5 @@
-"""The language model's speed beside a plain loop's, its peak memory beside the planner's, and the
-fine-tuning trainer beside TRL.
+"""The language model's speed beside a plain loop's, its peak memory beside the planner's, both
+beside the simulator's, and the fine-tuning trainer beside TRL.
 
 A benchmark's record has ``rows``. Each is a ``measure``, with ``ours`` and a ``baseline``.
 """
@@ -16,7 +16,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from everyrank import catalog, flags, huggingface, plan
+from everyrank import catalog, flags, gpus, huggingface, plan
 from everyrank.catalog import hashes
 from everyrank.plan import commands
 from everyrank.plan.tables import PRESETS
@@ -42,6 +42,7 @@ def record_hashes(name: str) -> dict[str, str]:
     trainer, other = {
         "mfu": (TRAINER, this_file.with_name("baseline.py")),
         "memory": (TRAINER, catalog.PACKAGE / "plan" / "footprint.py"),
+        "simulator": (TRAINER, catalog.PACKAGE / "gpus" / "speed.py"),
         "trl": (against_trl.TRAINER, this_file.with_name("against_trl.py")),
     }[name]
     return hashes.for_record(catalog.find(trainer), also=[this_file, other])
@@ -147,7 +148,36 @@ def trl(runner: Runner) -> Result:
     return _result(runner, "trl", "passed", ", ".join(speeds), rows)
 
 
-BENCHMARKS = {"mfu": mfu, "memory": memory, "trl": trl}
+def simulator(runner: Runner) -> Result:
+    """The same eager steps on one real GPU and under ``everyrank simulate``."""
+    options = parse_flags("simulator", runner.flags)
+    job = _job(runner, options)
+    layout = _fit(runner, job, plan.Layout())
+    job, own = replace(job, batch=2 * layout.micro_batch), ("--steps", 10, "--no-compile")
+    real = _train(runner, job, layout, *own)
+    if real.status != 0:
+        return failure("simulator", real.error)
+    known = gpus.identify(runner.machine.hardware.partition(" × ")[2])
+    gpu = known or ("A100-80GB" if runner.machine.precision == "bf16" else "T4")
+    command = ("-m", "everyrank", "simulate", "--json", "--gpu", gpu, "--gpus", 1, "--memory", 999)
+    script = (catalog.find(TRAINER).main, "--out", runner.scratch / "simulated")
+    done = runner.python(*command, *script, *_flags(runner, job, layout), *own)
+    if done.status != 0:
+        return failure("simulator", done.error)
+    report, metrics = json.loads(done.output.splitlines()[-1]), real.record["metrics"]
+    setting = f"{job.preset} preset in {job.precision}, micro-batch {layout.micro_batch}"
+    peaks = report["peak_allocated_bytes"] / 1e6, metrics["peak_memory_bytes"] / 1e6
+    rows = [_row(f"peak MB: {setting}", *peaks)]
+    if known:  # otherwise the simulator has no speeds for this GPU
+        seconds = job.batch * job.context / metrics["tokens_per_second"]
+        rows.append(_row(f"ms a step: {setting}", 1e3 * report["seconds_per_step"], 1e3 * seconds))
+    ratios = (f"{r['measure'].partition(':')[0]} {r['ours'] / r['baseline']:.2f}" for r in rows)
+    return _result(
+        runner, "simulator", "passed", f"simulated over measured: {', '.join(ratios)}", rows
+    )
+
+
+BENCHMARKS = {"mfu": mfu, "memory": memory, "simulator": simulator, "trl": trl}
 
 
 def parse_flags(name: str, words: list[str]) -> argparse.Namespace:
@@ -181,15 +211,17 @@ def _fit(runner: Runner, job: plan.Job, layout: plan.Layout) -> plan.Layout:
 
 
 def _train(runner: Runner, job: plan.Job, layout: plan.Layout, *more: object) -> Completed:
-    """Run the command that the planner prints, which reads only the number of the GPUs."""
+    return runner.program(catalog.find(TRAINER), *_flags(runner, job, layout), *more)
+
+
+def _flags(runner: Runner, job: plan.Job, layout: plan.Layout) -> list[str]:
+    """Those of the command that the planner prints, which reads only the number of the GPUs."""
     ranks = layout.fsdp * layout.tp
     command = commands.command(job, layout, plan.cluster("H100", ranks))
     assert command is not None
     planned = shlex.split(command.removeprefix(f"everyrank run {TRAINER}"))
     share = ["--share-gpus"] if ranks > runner.machine.gpus else []
-    return runner.program(
-        catalog.find(TRAINER), *planned, *share, "--sample", 0, "--no-prove", *more
-    )
+    return [*planned, *share, "--sample", "0", "--no-prove"]
 
 
 def _row(measure: str, ours: float, baseline: float | None) -> dict[str, Any]:
