@@ -24,6 +24,7 @@ for variable, folder in (
 ):
     os.environ.setdefault(variable, str(_USERS_CACHE / folder))
 os.environ["XDG_CACHE_HOME"] = _CACHE.name
+os.environ["EVERYRANK_SIMULATE"] = "0"  # or each run of a recipe would simulate its job
 # In the environment, so that workers which start after midnight agree.
 os.environ.setdefault("DAY", str(date.today().toordinal()))
 

@@ -5,6 +5,7 @@ from everyrank.recipes.memory import require_fit, usable_bytes
 from everyrank.recipes.note import Step
 from everyrank.recipes.rehearsal import compare_rehearsals, show_losses
 from everyrank.recipes.shipping import PROGRAM, ship
+from everyrank.recipes.simulation import simulate
 from everyrank.recipes.workload import (
     Workload,
     find_script,
@@ -29,5 +30,6 @@ __all__ = [
     "require_fit",
     "ship",
     "show_losses",
+    "simulate",
     "usable_bytes",
 ]

@@ -1,6 +1,7 @@
 """The flags that every recipe takes, and types for text that goes into a platform's files."""
 
 import argparse
+import os
 import re
 from collections.abc import Callable, Sequence
 
@@ -101,6 +102,12 @@ def job_flags(default_trainer: str) -> argparse.ArgumentParser:
         default=[],
         metavar="NAME",
         help="pass a variable, such as HF_TOKEN, whose value must be in no file",
+    )
+    add(
+        "--simulate",
+        action=argparse.BooleanOptionalAction,
+        default=os.environ.get("EVERYRANK_SIMULATE") != "0",
+        help="first run the job on simulated GPUs, at its real size (default: yes)",
     )
     add("--name", type=job_name, default="everyrank", help="the job's (default: %(default)s)")
     add("arguments", nargs="*", type=one_line, metavar="-- FLAGS", help="for the trainer or script")

@@ -100,8 +100,8 @@ def compare_rehearsals(
     run.metrics["rehearsed"] = named[0].is_trainer
     if not named[0].is_trainer:
         print(
-            f"{named[0].name} was NOT rehearsed, and its flags were not checked: it has no smoke "
-            "run. The checks here cover the job's files only. Try it under torchrun first."
+            f"{named[0].name} was NOT rehearsed with true numbers: it has no smoke run. The checks "
+            "here cover the job's files only. Try it under torchrun first."
         )
         return False
     from_file = _rehearse(run, *written, _FROM_FILE)

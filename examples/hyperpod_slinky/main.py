@@ -117,6 +117,7 @@ if config:
     slurm.require_inside(flags.shared, config, workload)
 workload.refuse_paths_of_this_machine(flags.shared)
 recipes.require_fit(workload, arguments, flags.nodes, "A10G")
+recipes.simulate(flags, workload, arguments, flags.nodes, 1, "A10G")
 
 
 def planned(words: list[str], gpus: int) -> tuple[plan.Job, plan.Layout]:

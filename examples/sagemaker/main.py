@@ -121,7 +121,9 @@ for flag, file in workload.inputs(config).items():
         )
 workload.refuse_paths_of_this_machine("/opt/ml")
 if on_gpus:
-    recipes.require_fit(workload, given, world_size, *limits.gpu_of(flags.instance_type))
+    gpu, gigabytes = limits.gpu_of(flags.instance_type)
+    recipes.require_fit(workload, given, world_size, gpu, gigabytes)
+    recipes.simulate(flags, workload, given, flags.hosts, per_host, gpu)
 
 # %%
 # The job

@@ -117,6 +117,7 @@ job = slurm.SlurmJob(
 slurm.refuse_mistakes(job, run.out)
 if job.device_type == "cuda":
     recipes.require_fit(workload, arguments, world_size, flags.gpu)
+    recipes.simulate(flags, workload, arguments, flags.nodes, gpus, flags.gpu)
 if run.out.is_relative_to(flags.shared):
     steps = slurm_steps.steps(job, config, str(run.out))
 else:
