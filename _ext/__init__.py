@@ -20,6 +20,7 @@ from _ext import (
     running,
     scripts,
     short_version,
+    simulator_error,
     stamps,
     status,
     terms,
@@ -43,6 +44,7 @@ def setup(app: Sphinx) -> ExtensionMetadata:
     app.add_directive("faults", faults.Faults)
     app.add_directive("gpu-benchmarks", gpu_benchmarks.GpuBenchmarks)
     app.add_directive("verify-benchmark", verify_benchmark.VerifyBenchmark)
+    app.add_directive("simulator-error", simulator_error.SimulatorError)
     app.add_role("section", links.Section())
     # sphinx-gallery reads its settings at priority 10, and runs the pages at 500.
     app.connect("config-inited", running.choose_pages, priority=5)

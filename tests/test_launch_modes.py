@@ -11,6 +11,7 @@ import sys
 import pytest
 
 from everyrank import catalog
+from everyrank.common.wording import counted
 from everyrank.data import images
 from tests import browsing, harness, namespaces, processes, records
 
@@ -37,7 +38,8 @@ def only_record(folder):
 def run_by_itself(name, folder):
     status, output = processes.python(*command(name, "--seed", 1), cwd=folder)
     assert status == 0, output
-    assert output.startswith(f"{name}: {harness.lesson(name).world_sizes[0]} ranks on cpu")
+    ranks = counted(harness.lesson(name).world_sizes[0], "rank")
+    assert output.startswith(f"{name}: {ranks} on cpu")
     assert "checks passed" in output.splitlines()[-1]  # no report of leaks follows it
     assert only_record(folder)["status"] == "passed"
 

@@ -49,6 +49,7 @@ ORDER = (
     "hangs",
     "slow_steps",
     "scaling_plan",
+    "simulate",
     "image_classifier",
     "language_model",
     "finetune",
