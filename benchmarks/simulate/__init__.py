@@ -52,7 +52,13 @@ def measure(scratch: Path) -> Iterator[Result | Measurement]:
         f"{many:.0f} s and {nbytes / 1e9:.1f} GB. "
         f"For 8: {few:.0f} s and {reports[8][2] / 1e9:.1f} GB",
     )
-    rows = fit.compare([(run, run.record()) for run in published.read()])
+    runs = [(run, run.record()) for run in published.read()]
+    fullest = max(run.share_of_memory(recording) for run, recording in runs)
+    yield Result(
+        Check("the most of its GPU that a published run needs", fullest, "<=", 1),
+        f"all {len(runs)} ran, so none may be too large",
+    )
+    rows = fit.compare(runs)
     for tool, key, limit in (("simulate", "simulated", 0.1), ("plan", "planned", 0.15)):
         error = fit.score(rows, key)
         yield Result(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks.measure import outside_file
 from everyrank import catalog, plan
+from everyrank.gpus import GPUS
 from everyrank.gpus.speed import Constants, Speed
 from everyrank.simulator.hollow.recording import Recording
 from everyrank.tools.simulate import steps, timeline
@@ -70,6 +71,11 @@ class PublishedRun:
             _CACHE.mkdir(parents=True, exist_ok=True)
             file.write_bytes(pickle.dumps(recording))
         return pickle.loads(file.read_bytes())
+
+    def share_of_memory(self, recording: Recording) -> float:
+        """Of the GPU that it really ran on."""
+        needed = recording.memory.peak_allocated + recording.memory.outside_torch
+        return needed / (GPUS[self.row["gpu"]]["capacity"] * 2**30)
 
     def simulated_seconds(self, recording: Recording, constants: Constants) -> float:
         cluster = self.cluster
