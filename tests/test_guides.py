@@ -8,9 +8,10 @@ import torch
 
 from everyrank import catalog
 from everyrank.gpus import GPUS
+from everyrank.gpus.speed import constants_of
 from everyrank.models import Llama, LlamaConfig
 from everyrank.plan.shapes import SIZES
-from everyrank.plan.tables import ASSUMPTIONS, MODELS, PRESETS
+from everyrank.plan.tables import MODELS, PRESETS
 
 LLAMA3 = LlamaConfig(**{size: PRESETS["llama3-8b"][size] for size in SIZES})
 
@@ -125,11 +126,12 @@ def test_the_hardware_guide_has_the_planners_gpus():
 
 
 def test_the_worked_examples_times_follow_from_the_planners_assumptions():
-    text, efficiency = guide("hardware"), ASSUMPTIONS["link_efficiency"]
+    text, constants = guide("hardware"), constants_of("H100")
     sent = 8 * count(LLAMA3) / 1e9
     for where, speed, sending in rows(text, "the GPUs are"):
         network = re.search(r"([\d,]+) Gbit/s", where)
         assert number(speed) == (number(network[1]) / 8 if network else GPUS["H100"]["link"])
+        efficiency = constants.network if network else constants.link
         assert sending == f"{sent / (number(speed) * efficiency):#.2g}", where
 
 
