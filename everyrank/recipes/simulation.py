@@ -99,8 +99,9 @@ def describe(report: dict[str, Any]) -> str:
         text += " That is too close to be sure that it fits."
     if seconds := report["seconds_per_step"]:
         error = report["time_error"]
-        known = (
-            f"{error['median']:.0%} off in the median" if error else "of unknown error on this GPU"
-        )
-        text += f" A step takes about {seconds:.3g} s, an estimate that is {known}."
+        text += f" A step takes about {seconds:.3g} s. "
+        if error:
+            text += f"On published FSDP runs, the median error of that is {error['median']:.0%}."
+        else:
+            text += "The error of that is unknown for this GPU."
     return text

@@ -33,8 +33,8 @@ def _duration(seconds: float) -> str:
 
 
 def _quoted(place: Place) -> str:
-    file, line = (place.file, place.line) if place.file else place[2:]
-    code = linecache.getline(file, line).strip()
+    innermost = (place.library_file or place.file, place.library_line or place.line)
+    code = linecache.getline(*innermost).strip()
     return printable(f"{place}  {shortened(code, 60)}".rstrip())
 
 
@@ -151,13 +151,14 @@ class Report:
     def _error(self) -> str:
         error = speed.TABLE["error"]
         sentence = (
-            f"On {error['runs']} published runs, such times were off by a median of "
-            f"{error['median']:.0%}, and nine in ten by less than {error['nine_in_ten']:.0%}."
+            f"On {error['runs']} published runs of dense models under FSDP, such times were off by "
+            f"a median of {error['median']:.0%}, and nine in ten by at most "
+            f"{error['nine_in_ten']:.0%}. Expect more for another kind of job."
         )
         if self._has_evidence:
             return sentence
         borrowed = speed.family(self.cluster.gpu)
-        return f"{sentence} None was on this GPU, which borrows the {borrowed}'s efficiency."
+        return f"{sentence} No run was on this GPU, which borrows the {borrowed}'s efficiency."
 
     def _notes(self) -> Iterator[str]:
         recordings, step = self.run.recordings, self.outcome.step

@@ -24,7 +24,9 @@ def test_the_command_reports_on_1024_gpus_and_changes_no_file(tmp_path):
     assert "FITS" in output and "ranks 0, 8, 1023 of 1,024" in output
     assert f"1 time {line_of(source, 'loss.item()')}" in output
     assert f"placeholders at {line_of(source, 'loss.item()')}" in output
-    assert "off by a median of" in output and "It would have changed log.txt" in output
+    assert (
+        "such times were off by a median of" in output and "It would have changed log.txt" in output
+    )
     assert (tmp_path / "log.txt").read_text() == "mine"
     trace = traces.read(tmp_path / "trace.json")
     assert (trace.world_size, list(trace.steps)) == (1024, [2, 3])
