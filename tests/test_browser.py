@@ -66,6 +66,7 @@ def test_no_page_scrolls_sideways_on_a_phone_or_has_a_broken_image(visit):
         assert page.evaluate("[...document.images].every(image => image.naturalWidth)"), path
 
 
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("theme", ["light", pytest.param("dark", marks=pytest.mark.full)])
 @pytest.mark.parametrize("which", ["samples", pytest.param("rest", marks=pytest.mark.full)])
 def test_axe_finds_nothing_serious_on_any_page(which, theme, visit):

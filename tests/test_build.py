@@ -82,6 +82,7 @@ def full(value):
     return pytest.param(value, marks=pytest.mark.full)
 
 
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize("fault", [f if f == "failed check" else full(f) for f in FAULTS])
 def test_a_broken_run_fails_the_build_and_names_the_page(fault, root):
     code, cause = FAULTS[fault]

@@ -36,6 +36,7 @@ def test_a_broken_copy_fails_its_checks(name, broken, tmp_path):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(14)
 @pytest.mark.parametrize(
     ("name", "size"),
     [(name, size) for name in TESTED for size in harness.lesson(name).world_sizes[1:]],

@@ -143,7 +143,7 @@ def run_plain_script(reader, command):
 
 
 @pytest.mark.full
-@pytest.mark.rotates(3)
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("name", harness.NAMES)
 def test_a_pages_box_is_enough(name, reader_after, address):
     install, run = box(name, address)
@@ -151,7 +151,7 @@ def test_a_pages_box_is_enough(name, reader_after, address):
 
 
 @pytest.mark.full
-@pytest.mark.rotates(2)
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("name", ZIPS)
 def test_a_zips_readme_is_enough(name, reader_after):
     with zipfile.ZipFile(browsing.SITE / browsing.download(name, ".zip")) as archive:

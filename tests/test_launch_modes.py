@@ -44,18 +44,19 @@ def run_by_itself(name, folder):
     assert only_record(folder)["status"] == "passed"
 
 
-@pytest.mark.rotates(3)
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize("name", cases(takes_torchrun))
 def test_by_itself(name, tmp_path):
     run_by_itself(name, tmp_path)
 
 
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize("name", cases(lambda name: not takes_torchrun(name)))
 def test_a_driver_by_itself(name, tmp_path):
     run_by_itself(name, tmp_path)
 
 
-@pytest.mark.rotates(3)
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize("name", cases(takes_torchrun))
 def test_under_torchrun(name, tmp_path):
     size = harness.lesson(name).world_sizes[0]
@@ -112,7 +113,7 @@ def test_a_host_name_that_does_not_resolve(tmp_path):
 
 
 @pytest.mark.site
-@pytest.mark.rotates(4)
+@pytest.mark.rotates(3)
 @pytest.mark.parametrize("name", cases(lambda name: catalog.find(name).is_one_file))
 def test_as_the_downloaded_notebook(name, tmp_path):
     import nbclient

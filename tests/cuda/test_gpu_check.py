@@ -102,6 +102,7 @@ def test_it_goes_on_after_a_failure_stays_on_loopback_and_leaves_only_its_archiv
     assert set(shown(import_as_if_real(archive))) == {"torchrun_template", "tensor_parallel"}
 
 
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("part", schedule.PARTS, ids=lambda part: part.name)
 def test_a_whole_part_at_a_tiny_size_on_one_gpu(part, tmp_path):
     quick = {name: shlex.join(harness.lesson(name).quick) for name in harness.TESTED} | TINY

@@ -15,6 +15,7 @@ def test_in_float64_it_matches_one_process(name, tmp_path):
     assert error < scripts.limit(name, settings)
 
 
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize("name", scripts.NAMES)
 def test_under_autocast_it_is_as_close_as_bfloat16_allows(name, tmp_path):
     """The reference is in float32. With no autocast, the error would be below the lower limit."""

@@ -58,6 +58,7 @@ CASES = [
 ]
 
 
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize(("job", "layout"), CASES)
 def test_memory_is_within_5_percent_of_the_allocator_and_traffic_within_1(job, layout, tmp_path):
     gpus = layout.dp * layout.fsdp * layout.tp
@@ -103,6 +104,7 @@ FINE_TUNES = [
 
 
 @pytest.mark.full
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize(("job", "layout", "config"), FINE_TUNES)
 def test_a_fine_tune_is_as_close(job, layout, config, tmp_path):
     import transformers

@@ -120,6 +120,7 @@ def test_the_check_of_offload_fails_without_the_policy(tmp_path):
 
 
 @FULL
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize(
     "flags",
     [

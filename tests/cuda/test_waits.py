@@ -59,6 +59,7 @@ def case(name, flags, marks=()):
     return pytest.param(name, flags.split(), id=f"{name} {flags}", marks=marks)
 
 
+@pytest.mark.rotates(3)
 @pytest.mark.parametrize(
     ("name", "flags"),
     [

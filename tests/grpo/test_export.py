@@ -67,6 +67,7 @@ def gemma3(folder):
 
 
 @FULL
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize("write", [llama, gpt2, mixtral, qwen3_5, gemma3])
 def test_every_tensor_and_small_file_of_the_source_is_in_the_export(write, tmp_path):
     source, out = tmp_path / "model", tmp_path / "out"

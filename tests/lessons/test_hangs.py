@@ -119,6 +119,7 @@ def edited(tmp_path, monkeypatch, old, new):
 
 
 @pytest.mark.full
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize(
     ("program", "level", "old", "new"),
     [

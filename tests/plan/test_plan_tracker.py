@@ -92,7 +92,7 @@ def measure(job, layout, config):
     return tracker.finetune(flags, gpus, config) if config else tracker.language_model(flags, gpus)
 
 
-@pytest.mark.rotates(5)
+@pytest.mark.rotates(3)
 @pytest.mark.filterwarnings("ignore:FSDP2-wrapped module", "ignore:The module hierarchy tracking")
 @pytest.mark.parametrize(("job", "layout", "config"), CASES)
 def test_memory_is_within_a_tenth_of_the_tracker_and_traffic_within_a_hundredth(

@@ -60,6 +60,7 @@ def test_a_trainer_lacks_only_the_commands_of_its_own_that_it_never_calls(traine
     assert workload.project.left_behind == []
 
 
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize(
     "name", ["slurm", *(pytest.param(n, marks=full) for n in ("kuberay", "sagemaker"))]
 )
@@ -73,6 +74,7 @@ def test_an_edited_copy_is_what_is_shipped_and_rehearsed(name, tmp_path):
 
 
 @full
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize(
     ("name", "trainer"),
     [("hyperpod_slinky", "image_classifier"), ("sagemaker", "finetune"), ("kuberay", "grpo_math")],

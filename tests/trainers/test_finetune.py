@@ -85,6 +85,7 @@ def case(kind, flags, marks=FULL):
     return pytest.param(kind, flags.split(), id=f"{kind} {flags}", marks=marks)
 
 
+@pytest.mark.rotates(4)
 @pytest.mark.parametrize(
     ("kind", "flags"),
     [

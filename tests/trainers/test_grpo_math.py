@@ -109,6 +109,7 @@ def page(tmp_path_factory, problems):
     return train(tmp_path_factory.mktemp("alone"), "--nproc", 1, *HARD, *problems)
 
 
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize(
     "mesh",
     [
@@ -472,6 +473,7 @@ def test_the_default_run_learns(seed, tmp_path):
 
 
 @FULL
+@pytest.mark.rotates(2)
 @pytest.mark.parametrize(
     ("family", "options", "mesh"),
     [

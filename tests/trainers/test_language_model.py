@@ -60,6 +60,7 @@ def alone(tmp_path_factory, text):
     )
 
 
+@pytest.mark.rotates(3)
 @pytest.mark.parametrize(
     "flags",
     [
