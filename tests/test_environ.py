@@ -1,8 +1,10 @@
 """A scheduler's variables, which can make one process look like a rank, or many like one."""
 
 import argparse
+import os
 import socket
 import tempfile
+from datetime import timedelta
 
 import pytest
 
@@ -111,3 +113,11 @@ def test_everyrank_run_takes_a_path_before_a_name(tmp_path):
     (tmp_path / "ddp/main.py").write_text("import sys; print('mine', *sys.argv[1:])")
     done = processes.python("-m", "everyrank", "run", "ddp", "--steps", 2, cwd=tmp_path)
     assert done == (0, "mine --steps 2\n")
+
+
+def test_a_rank_joins_though_its_sessions_leader_is_outside_the_container(monkeypatch):
+    monkeypatch.setattr(os, "getsid", lambda _: 0)  # what Linux says of such a leader
+    monkeypatch.setattr(os, "environ", {"TORCHELASTIC_RUN_ID": "0"})
+    monkeypatch.setattr(torchrun.exchange, "all_gather", lambda value, _: [value])
+    torchrun.join(timedelta(seconds=1))
+    assert os.environ["LOCAL_WORLD_SIZE"] == "1"

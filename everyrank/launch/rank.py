@@ -55,6 +55,10 @@ _reports: Connection | None = None
 _sending = threading.Lock()
 
 
+def has_our_launcher() -> bool:
+    return _reports is not None
+
+
 def _report(message: Returned | Raised | Stuck | Unlogged) -> None:
     assert _reports
     with _sending:
@@ -73,7 +77,7 @@ def unlogged() -> Iterator[None]:
 
     The log is in ``--out``, which people publish. Use this around what may print their data.
     """
-    if _reports is None:  # only our launcher keeps logs
+    if not has_our_launcher():  # only our launcher keeps logs
         yield
         return
     sys.stdout.flush()

@@ -27,7 +27,8 @@ _launches = itertools.count()
 
 def join(timeout: timedelta) -> None:
     """Make this process a rank of the job, before the program's top level goes on."""
-    if dist.is_torchelastic_launched():
+    # A tool's ranks have torchrun's variables too, and already end with our launcher.
+    if dist.is_torchelastic_launched() and not rank_side.has_our_launcher():
         _end_with_the_agent()
     if rank() != 0:  # every rank runs the top level, and one voice is enough
         sys.stdout = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
@@ -40,8 +41,11 @@ def join(timeout: timedelta) -> None:
 def _end_with_the_agent() -> None:
     """torchrun starts each rank in a session of its own, which outlives it if it is killed."""
     # The session's leader is this process, or a wrapper script between torchrun and it.
-    leader = psutil.Process(os.getsid(0) if sys.platform != "win32" else None)
-    agent = leader.ppid()
+    try:
+        leader = psutil.Process(os.getsid(0) if sys.platform != "win32" else None)
+        agent = leader.ppid()
+    except psutil.NoSuchProcess:  # it has ended, or is outside this container
+        return
 
     def watch() -> None:
         with suppress(psutil.NoSuchProcess):

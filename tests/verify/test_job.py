@@ -1,11 +1,15 @@
 """The job that runs a reader's code for every tool, and its watchdog."""
 
 import ctypes
+import os
 import time
+from datetime import timedelta
+from unittest import mock
 
 import pytest
 
 from everyrank import RankFailure
+from everyrank.launch import torchrun
 from everyrank.tools.guard import Guard
 from everyrank.tools.job import Job
 
@@ -36,3 +40,15 @@ def test_a_rank_that_hangs_with_the_gil_is_ended_too(tmp_path):
     with pytest.raises(RankFailure, match="rank 0 exited with status 1"):
         job.call(keep_the_gil)
     assert "in keep_the_gil" in job.output(0)
+
+
+def test_a_rank_does_not_end_with_the_shell_that_started_the_tool(tmp_path):
+    """A rank of torchrun watches the leader of its session. A tool's rank has the reader's."""
+
+    def join(_):
+        os.environ["TORCHELASTIC_RUN_ID"] = "everyrank"
+        with mock.patch.object(torchrun, "_end_with_the_agent") as watch:
+            torchrun.join(timedelta(seconds=30))
+        return watch.called
+
+    assert job_in(tmp_path, nproc=1, timeout=30).call(join) == [False]
