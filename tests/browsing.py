@@ -53,7 +53,9 @@ def browser():
     path = os.environ.get("CHROMIUM") or shutil.which("chromium") or shutil.which("google-chrome")
     assert path, "Install Chromium, or set CHROMIUM to its path."
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        # Refusing other hosts with a route would turn the browser's cache off.
+        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        yield playwright.chromium.launch(executable_path=path, args=[only_loopback])
 
 
 @pytest.fixture
@@ -70,10 +72,8 @@ def visit(browser, address):
             has_touch=touch,
         )
         cleanup.callback(context.close)
-        context.route(
-            lambda url: not url.startswith(address),
-            lambda route: (problems.append(route.request.url), route.abort()),
-        )
+        own = (address, "blob:", "data:")
+        context.on("request", lambda r: r.url.startswith(own) or problems.append(r.url))
         page = context.new_page()
         page.on("pageerror", lambda error: problems.append(f"{page.url}: {error}"))
         page.on("console", lambda m: m.type == "error" and problems.append(f"{page.url}: {m.text}"))

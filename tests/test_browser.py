@@ -25,6 +25,7 @@ SAMPLES = (
     "guides/api.html",
     "search.html",
 )
+WHICH = ["samples", pytest.param("rest", marks=pytest.mark.full)]
 AXE = catalog.ROOT / ".tools/node_modules/axe-core/axe.min.js"
 #: Code that is highlighted alike is drawn alike, and axe is slow. So in each block, one span of
 #: each kind stays a span.
@@ -49,6 +50,10 @@ def pages():
     return [path for path in paths if not path.startswith("_")]
 
 
+def some_pages(which):
+    return SAMPLES if which == "samples" else sorted(set(pages()) - set(SAMPLES))
+
+
 def serious_findings(page):
     assert AXE.exists(), "axe-core is missing. Run .ci/install-tools."
     page.evaluate("document.querySelectorAll('article details').forEach(d => d.open = true)")
@@ -57,9 +62,10 @@ def serious_findings(page):
     return page.evaluate(SERIOUS_FINDINGS)
 
 
-def test_no_page_scrolls_sideways_on_a_phone_or_has_a_broken_image(visit):
+@pytest.mark.parametrize("which", WHICH)
+def test_no_page_scrolls_sideways_on_a_phone_or_has_a_broken_image(which, visit):
     page = visit(DDP, width=375)
-    for path in pages():
+    for path in some_pages(which):
         page.goto(path)
         page.evaluate("document.querySelectorAll('article details').forEach(d => d.open = true)")
         assert page.evaluate("document.documentElement.scrollWidth") <= 375, path
@@ -68,10 +74,10 @@ def test_no_page_scrolls_sideways_on_a_phone_or_has_a_broken_image(visit):
 
 @pytest.mark.rotates(1)
 @pytest.mark.parametrize("theme", ["light", pytest.param("dark", marks=pytest.mark.full)])
-@pytest.mark.parametrize("which", ["samples", pytest.param("rest", marks=pytest.mark.full)])
+@pytest.mark.parametrize("which", WHICH)
 def test_axe_finds_nothing_serious_on_any_page(which, theme, visit):
     page, found = visit(DDP, scheme=theme), {}
-    for path in SAMPLES if which == "samples" else sorted(set(pages()) - set(SAMPLES)):
+    for path in some_pages(which):
         page.goto(path)
         assert page.locator("html").get_attribute("data-theme") == theme
         found[path] = serious_findings(page)
@@ -197,14 +203,16 @@ QUERIES = {
     "kubernetes GPU": "kuberay",
     "spot instances": "sagemaker",
 }
+THREE_OR_ALL_RESULTS = """() => document.querySelectorAll("ul.search li").length >= 3
+  || /Search finished|did not match/.test(document.getElementById("search-results").textContent)"""
 
 
 def test_search_puts_the_right_page_among_the_first_three(visit):
     page, missed = visit("search.html"), {}
     for query, name in QUERIES.items():
         page.goto(f"search.html?q={quote(query)}")
-        page.get_by_text("Search finished").or_(page.get_by_text("did not match")).wait_for()
-        links = [link.get_attribute("href") for link in page.locator("ul.search li > a").all()[:3]]
+        page.wait_for_function(THREE_OR_ALL_RESULTS)
+        links = page.locator("ul.search li > a").evaluate_all("all => all.map(a => a.href)")[:3]
         if not any(f"/{name}/main.html" in link for link in links):
             missed[query] = links
     assert missed == {}

@@ -27,16 +27,17 @@ def test_each_error_and_each_word_gets_its_own_entry_first(visit):
     assert dict(zip(expected, found, strict=True)) == expected
 
 
+@pytest.mark.full
 @pytest.mark.xdist_group("failed jobs")
 @pytest.mark.rotates(1)
 @pytest.mark.parametrize(
     ("fault", "entry"),
     [
         ("exception", "exception"),
-        pytest.param("sigkill", "sigkill", marks=pytest.mark.full),
-        pytest.param("segfault", "sigsegv", marks=pytest.mark.full),
-        pytest.param("hang", "gloo-timeout", marks=pytest.mark.full),
-        pytest.param("early", "missing-file", marks=pytest.mark.full),
+        ("sigkill", "sigkill"),
+        ("segfault", "sigsegv"),
+        ("hang", "gloo-timeout"),
+        ("early", "missing-file"),
     ],
 )
 def test_a_real_jobs_whole_log_leads_to_its_cause_in_both(fault, entry, failed, visit):
