@@ -7,22 +7,16 @@ from pathlib import Path
 from everyrank.data import files, splits
 from everyrank.errors import BadInput
 
-#: The files of each class.
-Classes = dict[str, list[Path]]
 #: They say what a folder holds, or how it was packed, and not what its images show.
 _HOLDERS = {"image", "images", "img", "imgs", "photos", "pictures", "jpegimages", "data", "set"}
 _PARTS = {"part", "batch", "shard", "chunk", "fold"}
 _UNLABELLED = {"unlabeled", "unlabelled", "unsup", "unsupervised", "pred", "predict", "inference"}
 _NO_CLASS = {"masks", "annotations", "labels", *_HOLDERS, *_UNLABELLED}
-_SPLIT_WORDS = {word for words in splits.WORDS.values() for word in words}
+_SPLIT_WORDS = set(splits.SPLIT_OF)
 
 
 class NoLabels(BadInput):
     """The folders do not give the images their classes."""
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return [path for path in files.entries(folder) if path.is_dir()]
 
 
 def _by_subfolder(folder: Path, images: Sequence[Path]) -> dict[str, list[Path]]:
@@ -37,11 +31,11 @@ def _by_subfolder(folder: Path, images: Sequence[Path]) -> dict[str, list[Path]]
 
 def _inner(folder: Path, images: Sequence[Path]) -> Path:
     """An archive often unpacks into one more folder, as in ``seg_train/seg_train/forest``."""
-    while len(only := _subfolders(folder)) == 1 and _subfolders(only[0]):
+    while len(only := files.subfolders(folder)) == 1 and files.subfolders(only[0]):
         is_loop = folder.resolve().is_relative_to(only[0].resolve())
         if is_loop or any(image.parent == folder for image in images):
             break
-        if splits.split_in(only[0].name) is None and len(_subfolders(only[0])) == 1:
+        if splits.split_in(only[0].name) is None and len(files.subfolders(only[0])) == 1:
             break
         folder = only[0]
     return folder
@@ -50,16 +44,16 @@ def _inner(folder: Path, images: Sequence[Path]) -> Path:
 def find_splits(folder: Path, images: Sequence[Path]) -> dict[str, Path]:
     """The folder of each split. One without class folders, such as ``train``, may be a class."""
     folder = _inner(folder, images)
-    subfolders = _subfolders(folder)
+    subfolders = files.subfolders(folder)
     found: dict[str, Path] = {}
-    for word in (word for words in splits.WORDS.values() for word in words):
+    for word, split in splits.SPLIT_OF.items():
         for path in subfolders:
-            if word in splits.words_in(path.name) and _subfolders(path):
-                found.setdefault(splits.split_in(word) or "", _inner(path, images))
-    if len(found) < 2 or "train" not in found:
-        others = [p for p in subfolders if not _is_no_class(p.name, [])]
-        if "train" not in found:
-            return {"train": folder} if others or not found else found
+            if word in splits.words_in(path.name) and files.subfolders(path):
+                found.setdefault(split, _inner(path, images))
+    others = [p for p in subfolders if not _is_no_class(p.name, [])]
+    if "train" not in found:
+        return {"train": folder} if others or not found else found
+    if len(found) == 1:
         others = [p for p in others if "train" not in map(splits.split_in, splits.words_in(p.name))]
         with_images = _by_subfolder(folder, images)
         if odd := [p.name for p in others if p.name in with_images]:
@@ -80,7 +74,7 @@ def _is_no_class(name: str, siblings: list[str]) -> bool:
     numbered = [other for other in siblings if re.sub(r"\d", "", other) == re.sub(r"\d", "", name)]
     if len(numbered) > 1 and words & (_PARTS | _HOLDERS):
         return True
-    twins = {splits.split_in(o) for o in siblings if _beside_the_split(o) == words - _SPLIT_WORDS}
+    twins = {splits.split_in(o) for o in siblings if splits.rest_of(o) == splits.rest_of(name)}
     if words & _SPLIT_WORDS and len(twins - {None}) > 1:  # dogs_train and dogs_test
         return True
     return bool(words & {"unlabeled", "unlabelled"}) or (
@@ -88,13 +82,9 @@ def _is_no_class(name: str, siblings: list[str]) -> bool:
     )
 
 
-def _beside_the_split(name: str) -> set[str]:
-    return set(splits.words_in(name)) - _SPLIT_WORDS
-
-
-def classes_in(folder: Path, images: Sequence[Path], every_folder: bool) -> Classes:
+def classes_in(folder: Path, images: Sequence[Path], every_folder: bool) -> files.Classes:
     """With ``every_folder``, a folder is a class whatever it is called."""
-    paths = _subfolders(folder)
+    paths = files.subfolders(folder)
     names = [path.name for path in paths]
     # There may be thousands of classes, so compare only the names that have one of these words.
     doubtful_words = _NO_CLASS | _SPLIT_WORDS | _PARTS

@@ -78,19 +78,17 @@ def _open(path: Path) -> Iterator[io.BufferedReader]:
     """The file's bytes, unpacked. Errors in reading them get the file's name."""
     with ExitStack() as stack:
         file: Any = stack.enter_context(path.open("rb"))
-        errors: tuple[type[Exception], ...] = (OSError,)
         for magic, codec in _CODECS.items():
             if file.peek(4).startswith(magic):
                 import pyarrow
 
-                errors = (OSError, pyarrow.ArrowException)
                 unpacked = stack.enter_context(pyarrow.CompressedInputStream(file, codec))
                 file = io.BufferedReader(unpacked)
         try:
             yield file
         except UnicodeDecodeError:
             raise BadInput(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-        except errors as error:
+        except OSError as error:  # which PyArrow's codecs raise too
             raise BadInput(f"{path} is damaged or cut short: {error}") from None
 
 

@@ -60,7 +60,7 @@ def load_images(path: Path | None = None) -> Images:
         train, val, classes = read_idx_splits(paths)
         return Images(_shrink_all(train[0]), train[1], _shrink_all(val[0]), val[1], classes)
     found = labels.find(folder)
-    scale = pixels.find_scale([path for paths in found.train.values() for path in paths])
+    scale = pixels.find_scale(files.paths_in(found.train))
     train, val = (_read_classes(classes, scale) for classes in (found.train, found.held_out))
     return Images(*train, *val, tuple(found.train))
 
@@ -115,8 +115,7 @@ def _idx_split(paths: list[Path], words: tuple[str, ...]) -> Split:
 
 
 def _read_classes(classes: dict[str, list[Path]], scale: pixels.Scale) -> Split:
-    paths = [path for some in classes.values() for path in some]
-    images = [_shrink(pixels.open_image(path, SIZE, scale)) for path in paths]
+    images = [_shrink(pixels.open_image(path, SIZE, scale)) for path in files.paths_in(classes)]
     numbers = [label for label, some in enumerate(classes.values()) for _ in some]
     return torch.stack(images).unsqueeze(1), torch.tensor(numbers)
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from everyrank.common.wording import counted, listed
 from everyrank.data import class_folders, files, formats, label_tables, rows
-from everyrank.data.class_folders import Classes, NoLabels
+from everyrank.data.class_folders import NoLabels
+from everyrank.data.files import Classes
 from everyrank.data.summary import Summary, file_names
 from everyrank.errors import BadInput
 
@@ -25,17 +26,6 @@ class LabelledImages:
     summary: Summary
 
 
-@dataclass(frozen=True)
-class _Found:
-    """What one folder has."""
-
-    by_split: dict[str, Classes]
-    #: Where the labels come from, in words.
-    source: str
-    #: All its files, except the tables that were read.
-    files: list[Path]
-
-
 def find(
     data: Path,
     limit: int = files.MAX_FILES,
@@ -44,29 +34,27 @@ def find(
 ) -> LabelledImages:
     """``data`` is a folder, or a table in one. ``labels`` is a table's path, or ``folders``."""
     summary = Summary()
-    found = _read(data, limit, options, labels, summary)
-    if "train" not in found.by_split and len(found.by_split) > 1:
+    by_split, source, everything = _read(data, limit, options, labels, summary)
+    if "train" not in by_split and len(by_split) > 1:
         raise BadInput(
             f"{data} has no training set. Name one with --data, and one with --val-data."
         )
-    train = found.by_split.get("train") or next(iter(found.by_split.values()))
-    others = {split: classes for split, classes in found.by_split.items() if classes is not train}
-    everything, origin = found.files, ""
+    train = by_split.get("train") or next(iter(by_split.values()))
+    others = {split: classes for split, classes in by_split.items() if classes is not train}
     if options.val_data:
-        theirs = _read(
-            options.val_data, limit, options, labels if labels == FOLDERS else None, summary
-        )
-        others, everything, origin = theirs.by_split, everything + theirs.files, "--val-data"
+        their_labels = labels if labels == FOLDERS else None  # a table is for --data alone
+        others, _, their_files = _read(options.val_data, limit, options, their_labels, summary)
+        everything += their_files
     split = next(
         (s for s in ("validation", "test", "train") if _has_labels(others.get(s), train)), None
     )
     if split:
         held_out = _with_the_classes_of(train, others[split])
-        named = {path.resolve() for path in _paths(held_out)} if options.val_data else set()
+        named = {path.resolve() for path in files.paths_in(held_out)} if options.val_data else set()
         train = {
             c: [p for p in ps if not named or p.resolve() not in named] for c, ps in train.items()
         }
-        origin = f"from {origin or f'the {split} set'}"
+        origin = "from --val-data" if options.val_data else f"from the {split} set"
     elif options.val_data:
         raise BadInput(
             f"--val-data {options.val_data} has no image of these classes: {listed(train)}."
@@ -78,17 +66,17 @@ def find(
     for name, paths in train.items():
         if not paths:
             raise BadInput(f"the class {name!r} in {data} has no images to train on.")
-    counts = len(_paths(train)), len(_paths(held_out))
+    counts = len(files.paths_in(train)), len(files.paths_in(held_out))
     if not counts[1]:
         raise BadInput(f"some class in {data} needs two files or more: one is held out.")
     if sum(counts) > limit:
         raise BadInput(f"{data} holds more than the limit of {limit:,} files.")
 
-    summary.add("training", f"{counted(counts[0], 'image')}, labelled by {found.source}")
+    summary.add("training", f"{counted(counts[0], 'image')}, labelled by {source}")
     summary.add("held out", f"{counted(counts[1], 'image')}, {origin}")
     if absent := [name for name, paths in held_out.items() if not paths]:
         summary.add("held out", f"none of {listed(absent, 6)}, which the scores so leave out")
-    used = {*_paths(train), *_paths(held_out)}
+    used = {*files.paths_in(train), *files.paths_in(held_out)}
     unused = [path for path in dict.fromkeys(everything) if path not in used]
     roots = [root if root.is_dir() else root.parent for root in (data, options.val_data) if root]
     if images := [path for path in unused if path.suffix.lower() in SUFFIXES]:
@@ -98,10 +86,6 @@ def find(
         "unused", file_names([p for p in unused if p.suffix.lower() not in SUFFIXES], roots)
     )
     return LabelledImages(train, held_out, summary)
-
-
-def _paths(classes: Classes) -> list[Path]:
-    return [path for paths in classes.values() for path in paths]
 
 
 def _has_labels(classes: Classes | None, train: Classes) -> bool:
@@ -127,7 +111,8 @@ def _with_the_classes_of(train: Classes, classes: Classes) -> Classes:
 
 def _read(
     data: Path, limit: int, options: rows.Options, labels: str | None, summary: Summary
-) -> _Found:
+) -> tuple[dict[str, Classes], str, list[Path]]:
+    """Each split's classes, the source of their labels in words, and all files but that source."""
     tables = [Path(labels).expanduser().absolute()] if labels and labels != FOLDERS else []
     root = data
     if not data.is_dir():
@@ -165,14 +150,13 @@ def _read(
                 f"Say which count: --labels {tables[0]} or --labels folders."
             )
         if len(in_tables) <= len(in_folders):  # or else only the table knows the splits
-            return _Found(in_folders, "their folders", everything)
+            return in_folders, "their folders", everything
     if not tables:
         raise BadInput(f"--columns needs a table of labels, and {root} has none. See --labels.")
     summary.add("columns", *reader.reader.columns())
     summary.add("unused", *reader.reader.unused_columns())
     summary.add("skipped", *reader.reader.skipped())
-    rest = [path for path in everything if path not in tables]
-    return _Found(in_tables, file_names(tables, [root]), rest)
+    return in_tables, file_names(tables, [root]), [p for p in everything if p not in tables]
 
 
 def _by_folders(root: Path, images: Sequence[Path], every_folder: bool) -> dict[str, Classes]:
@@ -183,7 +167,7 @@ def _by_folders(root: Path, images: Sequence[Path], every_folder: bool) -> dict[
         except NoLabels:
             if split == "train":
                 raise
-    if not any(map(_paths, found.values())):
+    if not any(map(files.paths_in, found.values())):
         raise NoLabels(
             f"the images in {root} have no labels. Put them in a subfolder for each class, or "
             "give the trainer a CSV with --labels FILE."

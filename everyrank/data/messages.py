@@ -127,15 +127,11 @@ def _part(column: str, part: Any) -> tuple[str, str]:
 
 def tools_in(value: Any, is_padded: bool) -> list[dict[str, Any]]:
     """The schemas of the functions that the model may call."""
-    tools = _typed(objects_in(value, "tools"), drop_nulls=is_padded)
-    return [
-        tool if "function" in tool else {"type": "function", "function": _without_type(tool)}
-        for tool in tools
-    ]
-
-
-def _without_type(tool: dict[str, Any]) -> dict[str, Any]:
-    return {key: item for key, item in tool.items() if key != "type"}
+    tools = []
+    for tool in _typed(objects_in(value, "tools"), drop_nulls=is_padded):
+        function = {key: item for key, item in tool.items() if key != "type"}
+        tools.append(tool if "function" in tool else {"type": "function", "function": function})
+    return tools
 
 
 def _call(call: dict[str, Any], is_padded: bool) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -130,23 +131,20 @@ class Reader(Generic[Item]):
     ) -> None:
         self._choose, self._build, self._asked = choose, build, asked
         self._max_skipped = max_skipped
-        self._layouts: dict[tuple[str, ...], ColumnsByRole | BadInput] = {}
+        # Rows with keys of their own must not fill the memory.
+        self._layout = lru_cache(maxsize=1000)(self._find_layout)
         self._used: dict[tuple[str, ...], ColumnsByRole] = {}
         self._skipped: Counter[str] = Counter()
         self._first_skipped: dict[str, str] = {}
 
-    def _layout(self, names: Sequence[str]) -> ColumnsByRole | BadInput:
-        if (key := tuple(names)) not in self._layouts:
-            if len(self._layouts) > 1000:  # rows with keys of their own must not fill the memory
-                self._layouts.clear()
-            try:
-                self._layouts[key] = self._choose(Columns(key, self._asked))
-            except BadInput as error:
-                self._layouts[key] = error.with_traceback(None)
-        return self._layouts[key]
+    def _find_layout(self, names: tuple[str, ...]) -> ColumnsByRole | BadInput:
+        try:
+            return self._choose(Columns(names, self._asked))
+        except BadInput as error:
+            return error.with_traceback(None)
 
     def _fits(self, names: Sequence[str]) -> bool:
-        return not isinstance(self._layout(names), Missing)
+        return not isinstance(self._layout(tuple(names)), Missing)
 
     def _rows(self, path: Path) -> Iterator[formats.Row]:
         """An object's own keys are columns too, as in ``reward_model.ground_truth``."""

@@ -15,7 +15,7 @@ WORDS = {
     "validation": ("val", "valid", "validation", "dev", "eval", "evaluation"),
     "test": ("test", "testing"),
 }
-_SPLIT_OF = {word: split for split, words in WORDS.items() for word in words}
+SPLIT_OF = {word: split for split, words in WORDS.items() for word in words}
 _SOURCE_CODE = {".md", ".py", ".rst"}
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|citation|dataset_(infos?|dict))\b.*", re.I)
 
@@ -35,7 +35,7 @@ def words_in(name: str) -> list[str]:
 
 def split_in(name: str) -> str | None:
     """``train``, ``validation`` or ``test``, if the name has a word for one, and only one."""
-    found = {_SPLIT_OF[word] for word in words_in(name) if word in _SPLIT_OF}
+    found = {SPLIT_OF[word] for word in words_in(name) if word in SPLIT_OF}
     return found.pop() if len(found) == 1 else None
 
 
@@ -134,16 +134,16 @@ def _saved_by_datasets(state: Path) -> list[str]:
 
 
 def _is_a_split(file: Path) -> bool:
-    return split_in(file.name) is not None and not _rest_of(_stem(file))
+    return split_in(file.name) is not None and not rest_of(_stem(file))
 
 
 def _stem(file: Path) -> str:
     return formats.unpacked_name(file).stem
 
 
-def _rest_of(name: str) -> tuple[str, ...]:
+def rest_of(name: str) -> tuple[str, ...]:
     """What a name says beside its split, and beside a shard's number."""
-    return tuple(word for word in words_in(name) if word not in _SPLIT_OF and word != "of")
+    return tuple(word for word in words_in(name) if word not in SPLIT_OF and word != "of")
 
 
 def _splits_of(found: Sequence[Path], root: Path) -> list[str | None]:
@@ -157,8 +157,8 @@ def _splits_of(found: Sequence[Path], root: Path) -> list[str | None]:
     if not all(names):
         if 2 * _size(file for file in found if formats.suffix(file) in _SOURCE_CODE) > _size(found):
             return [None] * len(found)
-        kinds = Counter(rest for rest, _ in {(_rest_of(n), split_in(n)) for n in names if n})
-        names = [n if not _rest_of(n) or kinds[_rest_of(n)] > 1 else "" for n in names]
+        kinds = Counter(rest for rest, _ in {(rest_of(n), split_in(n)) for n in names if n})
+        names = [n if not rest_of(n) or kinds[rest_of(n)] > 1 else "" for n in names]
     return [split_in(name) for name in names]
 
 

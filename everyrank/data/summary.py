@@ -25,12 +25,11 @@ class Summary:
         self.facts.setdefault(heading, []).extend(filter(None, facts))
 
     def show(self, in_full: bool = False) -> None:
-        headings = dict.fromkeys([*_HEADINGS, *self.facts])
-        lines = [(heading, fact) for heading in headings for fact in self.facts.get(heading, ())]
+        for heading in dict.fromkeys([*_HEADINGS, *self.facts]):
+            for fact in self.facts.get(heading, ()):
+                print(shown(f"{heading:<11}{fact}"))
         for example in self.examples[: EXAMPLES if in_full else 1]:
-            lines.append(("example", shortened(example, 2000 if in_full else 240)))
-        for heading, fact in lines:
-            print(shown(f"{heading:<11}{fact}"))
+            print(shown(f"{'example':<11}{shortened(example, 2000 if in_full else 240)}"))
 
 
 def shown(text: str) -> str:

@@ -97,26 +97,17 @@ def load_lines(path: Path | None = None) -> Lines:
     if path is None:
         classes = {name: _package_source(name) for name in PACKAGES}
     elif path.is_dir():
-        classes = _class_folders(path)
+        classes = {files.name_of(p): files.files_under(p, SUFFIXES) for p in files.subfolders(path)}
     else:
         raise BadInput(f"{path} is not a folder. --data takes {LINES_HELP}.")
-    _refuse_large([path for paths in classes.values() for path in paths])
+    if len(classes) < 2:
+        raise BadInput(f"{path} needs a subfolder of text files for each of two or more classes.")
+    _refuse_large(files.paths_in(classes))
     for name, paths in classes.items():
         if len(paths) < 2:
-            raise BadInput(f"the class {name!r} needs two files or more: one is held out.")
+            raise BadInput(f"the class {name!r} needs two text files or more: one is held out.")
     train, val = files.hold_out(classes, every=4)
     return Lines(*_hash_lines(train), *_hash_lines(val), tuple(classes))
-
-
-def _class_folders(folder: Path) -> dict[str, list[Path]]:
-    subfolders = (path for path in files.entries(folder) if path.is_dir())
-    classes = {files.name_of(path): files.files_under(path, SUFFIXES) for path in subfolders}
-    if len(classes) < 2:
-        raise BadInput(f"{folder} needs a subfolder of text files for each of two or more classes.")
-    for name, paths in classes.items():
-        if not paths:
-            raise BadInput(f"the class {name!r} in {folder} has no text files.")
-    return classes
 
 
 def _package_source(name: str) -> list[Path]:
