@@ -46,13 +46,9 @@ loads.
 ============ ============================ ====== ===================================
 
 Any flag overrides the preset, as in ``--model convnext_tiny --size 224``, and ``--help`` lists
-them. :doc:`The trainers' guide </guides/trainers>` covers what data can be read, resuming, signals
-and ``--out``. The rest of this page is the program, run with the ``demo`` preset on a sample of
-Fashion-MNIST (Zalando Research, MIT licence).
-
-``main.py`` is on this page, and ``settings.py`` beside it has the ``Config`` and its presets.
-Importing them runs nothing, so a program of your own can call
-``main.main(dataclasses.replace(settings.CPU, steps=100))``.
+them. :doc:`The trainers' guide </guides/trainers>` covers what data can be read, resuming, signals,
+``--out`` and calling the trainer from Python. The rest of this page is ``main.py``, run with the
+``demo`` preset of ``settings.py`` on a sample of Fashion-MNIST (Zalando Research, MIT licence).
 """
 
 if __name__ == "__main__":  # before torch, this starts the ranks sooner
@@ -190,9 +186,8 @@ def evaluate(
 # ``finish`` logs the step, saves when it is time, and stops the run after a signal or a loss that
 # is not finite.
 #
-# The host queues a GPU's work and runs ahead of it. ``loss.item()`` or a plain ``.to(device)``
-# would wait until that queue is empty, and leave the GPU idle. So ``training.to_device`` copies
-# through pinned memory without blocking, and ``finish`` reads each step's numbers one step late.
+# To :doc:`keep a GPU busy </intermediate/gpu_training/main>`, ``training.to_device`` copies through
+# pinned memory without blocking, and ``finish`` reads each step's numbers one step late.
 
 
 def train(

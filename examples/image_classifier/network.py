@@ -1,7 +1,6 @@
 """The classifier and its input. Nothing here knows of ranks."""
 
 import functools
-import importlib.util
 import json
 import pickle
 import re
@@ -16,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from everyrank import BadInput, training
+from everyrank import BadInput, huggingface, training
 from everyrank.common.files import sha256_of
 from everyrank.models import ConvNet
 
@@ -80,10 +79,7 @@ def _torchvision(name: str) -> Any:
 @functools.cache
 def timm_settings(name: str) -> Any:
     """What timm knows of a model's published weights, such as their normalisation."""
-    if not importlib.util.find_spec("timm"):
-        raise BadInput(f"--model {name} needs a package: pip install timm")
-    import timm
-
+    timm = huggingface.require("timm", f"--model {name}")
     try:
         if timm.is_model(name.removeprefix(TIMM)):
             return timm.get_pretrained_cfg(name.removeprefix(TIMM)) or timm.models.PretrainedCfg()
@@ -168,7 +164,7 @@ def _read_weights(config: ModelConfig, weights: str) -> dict[str, Tensor]:
         try:
             return _timm_model(config, pretrained=True).state_dict()
         except Exception as error:  # the Hub's errors share no narrower kind
-            cause = str(error).strip().partition("\n")[0]
+            cause = huggingface.first_line(error)
             raise BadInput(f"cannot download the weights of {model}: {cause}") from None
     try:
         if path.suffix.lower() == ".safetensors":

@@ -63,11 +63,7 @@ def fitted(image: Image.Image, size: int, channels: int) -> bytes:
     return ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR).tobytes()
 
 
-def find_scale(paths: Sequence[Path]) -> pixels.Scale:
-    return pixels.find_scale(paths, _in_threads)
-
-
-def _in_threads(function: Callable[[Path], Any], paths: Sequence[Path]) -> Iterator[Any]:
+def in_threads(function: Callable[[Path], Any], paths: Sequence[Path]) -> Iterator[Any]:
     with ThreadPoolExecutor(devices.cores()) as pool:
         for start in range(0, len(paths), 256):
             yield from pool.map(function, paths[start : start + 256])
@@ -85,7 +81,7 @@ def decode(
             return error
 
     problems: list[str] = []
-    for result in _in_threads(read, paths):
+    for result in in_threads(read, paths):
         if isinstance(result, BadInput):
             problems.append(str(result))
         else:
@@ -96,82 +92,54 @@ def decode(
         raise BadInput("\n".join(problems))
 
 
-@dataclass(frozen=True)
-class _Source:
-    """The images, before they are decoded."""
-
-    files: list[Path]
-    channels: int
-    chunks: Iterator[bytes]
-    labels: np.ndarray
-    train_count: int
-    classes: tuple[str, ...]
-    summary: Summary
-    #: It is filled in while ``chunks`` is read.
-    scale: dict[str, Sequence[float]]
-
-
 def prepare(config: Config, path: Path | None) -> ImageDataset:
     """Read ``path``, or the shipped sample, unless ``--cache`` has its pixels already."""
-    size = config.size
-    if idx_files := images.idx_files(path or images.SAMPLE):
+    size, idx_files = config.size, images.idx_files(path or images.SAMPLE)
+    channels = 1 if idx_files and config.model == "convnet" else 3
+    scale: dict[str, Sequence[float]] = {}
+    if idx_files:
         if config.val_data or config.labels:
             raise BadInput("IDX files have labels and a held-out set of their own.")
-        source = _from_idx(idx_files, size, 1 if config.model == "convnet" else 3)
+        (train, train_labels), (val, val_labels), classes = images.read_idx_splits(idx_files)
+        numbers, count = torch.cat([train_labels, val_labels]).numpy(), len(train)
+        files, chunks, summary = idx_files, _resized([train, val], size, channels), Summary()
+        summary.add("training", f"{count:,} images, from IDX files")
+        summary.add("held out", f"{len(val):,} images")
     else:
         assert path is not None
-        source = _from_files(labels.find(path, MAX_FILES, config.reading, config.labels), size)
-    classes, count, shape = source.classes, source.train_count, (size, size, source.channels)
+        found = labels.find(path, MAX_FILES, config.reading, config.labels)
+        classes, summary, splits = tuple(found.train), found.summary, (found.train, found.held_out)
+        numbers = np.array([i for s in splits for i, name in enumerate(classes) for _ in s[name]])
+        files = [file for split in splits for name in classes for file in split[name]]
+        chunks, count = _decoded(files, size, scale), sum(map(len, found.train.values()))
     if len(classes) > MAX_CLASSES:
         raise BadInput(f"{path} has {len(classes):,} classes. The limit is {MAX_CLASSES:,}.")
-    needed = len(source.labels) * size * size * source.channels
+
+    key, needed = ((size, size, channels), count), len(numbers) * size * size * channels
     assert config.cache
-    cached = training.cached(
-        config.cache, source.files, (shape, count), needed, source.chunks, lambda: source.scale
-    )
-    digest = hashlib.sha256(f"{cached.fingerprint} {count}".encode() + source.labels.tobytes())
-    fingerprint, summary = digest.hexdigest()[:16], source.summary
-    model_config = settings.model_config(config, classes, source.channels, cached.notes)
-    data = ImageDataset(cached.path, fingerprint, source.labels, count, model_config, summary)
+    cached = training.cached(config.cache, files, key, needed, chunks, lambda: scale)
+    digest = hashlib.sha256(f"{cached.fingerprint} {count}".encode() + numbers.tobytes())
+    model_config = settings.model_config(config, classes, channels, cached.notes)
+    data = ImageDataset(cached.path, digest.hexdigest()[:16], numbers, count, model_config, summary)
     summary.add("classes", f"{len(classes):,}: {listed(classes, 10)}")
     summary.add("pixels", pixels.describe(cached.notes))
     for index in np.unique(np.linspace(0, count - 1, EXAMPLES).astype(int)):
-        name = f"image {index:,}" if idx_files else file_names([source.files[index]], [path])
+        name = f"image {index:,}" if idx_files else file_names([files[index]], [path])
         values, label = data.take(np.array([index]))
-        seen = f"{size} × {size} × {source.channels} values from {values.min()} to {values.max()}"
+        seen = f"{size} × {size} × {channels} values from {values.min()} to {values.max()}"
         summary.examples.append(f"{name}, as {seen}  →  {classes[label]}")
     return data
 
 
-def _from_idx(files: list[Path], size: int, channels: int) -> _Source:
-    (train, train_labels), (val, val_labels), classes = images.read_idx_splits(files)
-    chunks = (chunk for split in (train, val) for chunk in _resized(split.numpy(), size, channels))
-    summary, numbers = Summary(), torch.cat([train_labels, val_labels]).numpy()
-    summary.add("training", f"{len(train):,} images, from IDX files")
-    summary.add("held out", f"{len(val):,} images")
-    return _Source(files, channels, chunks, numbers, len(train), classes, summary, {})
+def _decoded(files: list[Path], size: int, scale: dict[str, Sequence[float]]) -> Iterator[bytes]:
+    """It fills in ``scale``. Nothing is read if the cache has the pixels."""
+    scale.update(pixels.find_scale(files, in_threads))
+    yield from decode(files, size, 3, scale)
 
 
-def _from_files(found: labels.LabelledImages, size: int) -> _Source:
-    pairs = [
-        (file, label)
-        for split in (found.train, found.held_out)
-        for label, name in enumerate(found.train)
-        for file in split[name]
-    ]
-    files, numbers = [file for file, _ in pairs], np.array([label for _, label in pairs])
-    count = sum(map(len, found.train.values()))
-    scale: dict[str, Sequence[float]] = {}
-
-    def chunks() -> Iterator[bytes]:
-        scale.update(find_scale(files))
-        yield from decode(files, size, 3, scale)
-
-    return _Source(files, 3, chunks(), numbers, count, tuple(found.train), found.summary, scale)
-
-
-def _resized(grey: np.ndarray, size: int, channels: int) -> Iterator[bytes]:
-    if (*grey.shape[1:], channels) == (size, size, 1):
-        yield grey.tobytes()
-    else:
-        yield from (fitted(Image.fromarray(image), size, channels) for image in grey)
+def _resized(splits: list[torch.Tensor], size: int, channels: int) -> Iterator[bytes]:
+    for grey in (split.numpy() for split in splits):
+        if (*grey.shape[1:], channels) == (size, size, 1):
+            yield grey.tobytes()
+        else:
+            yield from (fitted(Image.fromarray(image), size, channels) for image in grey)

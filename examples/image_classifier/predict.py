@@ -43,7 +43,7 @@ def predict(out: Path, paths: Sequence[Path], device: torch.device) -> Iterator[
     scale = config.pixel_scale
     if scale is not None:
         unseen = [path for path in paths if pixels.type_of(path) not in ("8-bit", *scale)]
-        if own := photos.find_scale(unseen):
+        if own := pixels.find_scale(unseen, photos.in_threads):
             print(f"the model has seen no such pixels: {pixels.describe(own)}", file=sys.stderr)
             scale = {**scale, **own}
     for start in range(0, len(paths), 64):
