@@ -50,12 +50,9 @@ terminal. It is also a model folder for ``transformers``:
 ============= ======================= ======= ====== ==============================
 
 Any flag overrides the preset, and ``--help`` lists them. :doc:`The trainers' guide
-</guides/trainers>` covers what data can be read, resuming, signals and ``--out``. The rest of
-this page is the program, run with the ``demo`` preset on the source of Python's own library.
-
-``main.py`` is on this page, and ``settings.py`` beside it has the ``Config`` and its presets.
-Importing them runs nothing, so a program of your own can call
-``main.main(dataclasses.replace(settings.LAPTOP, steps=100))``.
+</guides/trainers>` covers what data can be read, resuming, signals, ``--out`` and calling the
+trainer from Python. The rest of this page is ``main.py``, run with the ``demo`` preset of
+``settings.py`` on the source of Python's own library.
 """
 
 if __name__ == "__main__":  # before torch, this starts the ranks sooner
@@ -78,7 +75,6 @@ import generate
 import parallelize
 import report
 import settings
-import throughput
 import tokens
 from everyrank import Run, training
 from everyrank.models import Llama
@@ -183,9 +179,8 @@ def evaluate(
 # is not finite. The batch, the learning rate and the random numbers follow from the step's number,
 # so nothing else needs to be restored.
 #
-# The host queues a GPU's work and runs ahead of it. ``loss.item()`` or a plain ``.to(device)``
-# would wait until that queue is empty, and leave the GPU idle. So ``training.to_device`` copies
-# through pinned memory without blocking, and ``finish`` reads each step's numbers one step late.
+# To :doc:`keep a GPU busy </intermediate/gpu_training/main>`, ``training.to_device`` copies through
+# pinned memory without blocking, and ``finish`` reads each step's numbers one step late.
 
 
 def train(
@@ -226,7 +221,7 @@ def train(
         print(f"the model is saved, and {data.size - data.cut:,} held-out tokens are left to score")
     metrics: dict[str, Any] = evaluate(run, config, model, data)
     if rank == 0:
-        metrics |= throughput.measure(run, config, sizes)
+        metrics |= report.measure(run, config, sizes.vocabulary)
     if rank == 0 and config.sample:
         metrics["sample"] = generate.sample(
             run.out, config.prompt, config.sample, run.device, config.seed

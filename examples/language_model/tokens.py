@@ -1,14 +1,14 @@
 """From text to token ids and back: bytes, or a Hugging Face tokenizer."""
 
-import importlib.util
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from everyrank import BadInput
+from everyrank import BadInput, huggingface
 
 #: For a tokenizer whose own files name no end token.
 _ENDINGS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "[SEP]")
@@ -36,9 +36,7 @@ class Bytes:
 
 class HuggingFace:
     def __init__(self, name: str, end_token: str | None, revision: str | None) -> None:
-        if not importlib.util.find_spec("tokenizers"):
-            raise BadInput("a tokenizer needs a package: pip install tokenizers")
-        import tokenizers
+        tokenizers = huggingface.require("tokenizers", "a tokenizer")
         from huggingface_hub import hf_hub_download
 
         path, self.pin = Path(name).expanduser(), None
@@ -52,14 +50,13 @@ class HuggingFace:
             self.inner = tokenizers.Tokenizer.from_file(str(path))
             end_token = end_token or _named_end(path, self.pin)
         except Exception as error:  # the library raises no narrower kind
-            cause = str(error).partition("\n")[0]
+            cause = huggingface.first_line(error)
             raise BadInput(f"cannot load a tokenizer.json from {name}: {cause}") from None
         self.inner.no_truncation()
         self.inner.no_padding()
         vocabulary = self.inner.get_vocab()
         self.size = max(vocabulary.values()) + 1
-        guess = next((end for end in _ENDINGS if end in vocabulary), None)
-        end_token = end_token or guess
+        end_token = end_token or next((end for end in _ENDINGS if end in vocabulary), None)
         if end_token and end_token not in vocabulary:
             raise BadInput(f"{name} has no token {end_token!r}. Name its end with --end-token.")
         self.end_token, self.end = end_token, vocabulary[end_token] if end_token else None
@@ -83,15 +80,12 @@ def _named_end(path: Path, pin: Mapping[str, str] | None) -> str | None:
     from huggingface_hub.errors import EntryNotFoundError
 
     for file in ("tokenizer_config.json", "special_tokens_map.json"):
-        try:
+        with suppress(FileNotFoundError, EntryNotFoundError):
             found = path.with_name(file)
             if pin:
                 found = Path(hf_hub_download(pin["tokenizer"], file, revision=pin["revision"]))
-            end = json.loads(found.read_bytes()).get("eos_token")
-        except (FileNotFoundError, EntryNotFoundError):
-            continue
-        if end:
-            return end["content"] if isinstance(end, dict) else end
+            if end := json.loads(found.read_bytes()).get("eos_token"):
+                return end["content"] if isinstance(end, dict) else end
     return None
 
 

@@ -16,7 +16,7 @@ from torch.distributed.run import get_args_parser
 from everyrank import BadInput, catalog, flags, plan
 from everyrank.gpus.speed import constants_of
 from everyrank.models import Llama
-from everyrank.plan import Layout, search, shapes, timing
+from everyrank.plan import Layout, search, shapes
 from everyrank.plan.config import from_config
 from everyrank.plan.tables import ASSUMPTIONS, FAMILIES, GPUS, LIMITS, MODELS, PRESETS
 from tests import harness
@@ -64,14 +64,11 @@ def test_the_presets_are_the_trainers(settings):
         assert row == {key: theirs[key] for key in row}
 
 
-def test_flops_and_peak_speeds_are_the_trainers():
-    throughput = harness.sibling("language_model", "throughput")
-    job = plan.preset("llama3-8b")
-    config = throughput.LlamaConfig(**{size: getattr(job.model, size) for size in shapes.SIZES})
-    assert timing.flops_for_a_token(job, False) == throughput.flops_per_token(config, job.context)
+def test_peak_speeds_are_the_trainers():
+    utilisation = harness.sibling("language_model", "report").utilisation
     for gpu in GPUS.values():
         for name in gpu["device_names"]:
-            assert throughput.utilisation(gpu["tflops"] * 1e12, f"NVIDIA {name}", 1) == 1
+            assert utilisation(gpu["tflops"] * 1e12, f"NVIDIA {name}", 1) == 1
 
 
 def test_a_gpu_can_be_named_as_its_driver_names_it(report):

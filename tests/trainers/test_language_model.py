@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
-from everyrank import BadInput, catalog, max_difference
+from everyrank import BadInput, catalog, max_difference, plan
 from everyrank.models import Llama
+from everyrank.plan.timing import flops_for_a_token
 from tests import harness, processes
 from tests.harness import Break, Lesson
 from tests.trainers import runs
@@ -317,11 +318,10 @@ def test_generate_continues_a_prompt(alone):
 
 
 def test_mfu():
-    throughput = harness.sibling(NAME, "throughput")
-    flops = throughput.flops_per_token(preset_config("llama3-8b"), 8192)
+    flops = flops_for_a_token(plan.preset("llama3-8b"), recompute=False)
     # All but the embedding and the norms, and attention.
     assert flops == 6 * (8_030_261_248 - 128_256 * 4096 - 65 * 4096) + 12 * 32 * 4096 * 8192
-    assert throughput.utilisation(989e12, "NVIDIA H100 80GB HBM3", 2) == 0.5
+    assert harness.sibling(NAME, "report").utilisation(989e12, "NVIDIA H100 80GB HBM3", 2) == 0.5
 
 
 @pytest.mark.parametrize(
@@ -349,7 +349,7 @@ def test_mfu():
     ],
 )
 def test_mfu_knows_a_gpu_by_its_whole_name(device_name, tflops):
-    mfu = harness.sibling(NAME, "throughput").utilisation(1e12, device_name, 1)
+    mfu = harness.sibling(NAME, "report").utilisation(1e12, device_name, 1)
     assert mfu == (tflops and pytest.approx(1 / tflops))
 
 
@@ -360,11 +360,11 @@ def test_mfu_knows_a_gpu_by_its_whole_name(device_name, tflops):
 def test_mfu_counts_a_shared_gpu_once(
     nodes, ranks_on_each, gpus_on_each, in_use, tmp_path, monkeypatch
 ):
-    throughput, config = harness.sibling(NAME, "throughput"), preset_config("gpu")
-    monkeypatch.setattr(throughput.environ, "local_world_size", lambda: ranks_on_each)
+    report, job = harness.sibling(NAME, "report"), replace(plan.preset("gpu"), context=64)
+    monkeypatch.setattr(report.environ, "local_world_size", lambda: ranks_on_each)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus_on_each)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA L4")
-    seconds = 8 * 64 * throughput.flops_per_token(config, 64) / 121e12  # at one GPU's peak
+    seconds = 8 * 64 * flops_for_a_token(job, False) / 121e12  # at one GPU's peak
     (tmp_path / "metrics.jsonl").write_text(json.dumps({"seconds": seconds}))
     run = Namespace(
         out=tmp_path,
@@ -372,8 +372,9 @@ def test_mfu_counts_a_shared_gpu_once(
         device=torch.device("cpu"),
         device_type="cuda",
     )
-    asked = Namespace(batch=8, context=64, precision="bf16")
-    assert throughput.measure(run, asked, config)["mfu"] == pytest.approx(1 / in_use)
+    # A tokenizer has grown the vocabulary past the flag's.
+    asked = replace(report.settings.GPU, dp=1, batch=8, context=64, vocabulary=256)
+    assert report.measure(run, asked, job.model.vocabulary)["mfu"] == pytest.approx(1 / in_use)
 
 
 @FULL
