@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from everyrank.recipes.project import LeftBehind, Project
+from everyrank.recipes.project import Project
 from everyrank.recipes.workload import Workload
 from everyrank.training import Config
 
@@ -75,45 +75,48 @@ def input_steps(workload: Workload, config: Config | None, where: str) -> list[S
     return [Step("Put the data in place", text, [f"# {path}" for path in paths])]
 
 
-def copy_steps(workload: Workload, copy: Callable[[LeftBehind], str]) -> list[Step]:
-    """The step for what the code looks for among its own files, and that is not shipped."""
-    items = [] if workload.is_installed else workload.project.to_copy
-    if not items:
-        return []
+def copy_steps(project: Project, commands: Sequence[str]) -> list[Step]:
+    """The step for what the code looks for among its own files: a command for each to copy."""
     text = "The code looks for these among its own files. They are never shipped, so copy them."
-    if not all(item.is_needed for item in items):
+    if not all(item.is_needed for item in project.to_copy):
         text += " Leave out any that your flags keep it from reading."
-    return [Step("Copy what the code reads", text, [copy(item) for item in items])]
+    return [Step("Copy what the code reads", text, commands)] if commands else []
 
 
-def pack(folder: str | PurePosixPath, leave_out: Iterable[str] = ()) -> str:
+def piped_copy_steps(project: Project, receive: str) -> list[Step]:
+    """The same, for a command that unpacks an archive in the job's copy of the code."""
+    packs = (["tar", "-C", str(project.base), "-chf", "-", f"./{i.name}"] for i in project.to_copy)
+    return copy_steps(project, [f"{shlex.join(pack)} | {receive}" for pack in packs])
+
+
+def _pack(folder: str | PurePosixPath, leave_out: Iterable[str] = ()) -> str:
     """A command that writes a folder to its output, without these paths inside it."""
     path = PurePosixPath(folder)
     excluded = (f"--exclude=./{glob.escape(f'{path.name}/{name}')}" for name in leave_out)
     return shlex.join(["tar", "-C", str(path.parent), "-cf", "-", *excluded, f"./{path.name}"])
 
 
-def unpacked(command: str) -> str:
-    """Pipe the archive that ``command`` writes into ``RESULTS``."""
-    return f"mkdir -p {RESULTS} && {command} | tar -xf - -C {RESULTS}"
-
-
-def pack_local(item: LeftBehind, project: Project) -> str:
-    """A :func:`pack` of what stayed on this machine, under the name that the job looks for."""
-    return shlex.join(["tar", "-C", str(project.base), "-chf", "-", f"./{item.name}"])
-
-
-def result_archives(
-    workload: Workload, out: str, program: str, outputs: Iterable[PurePosixPath]
-) -> list[str]:
-    """A :func:`pack` for each folder of the shared disk that may hold results, with no data."""
+def fetch_step(
+    workload: Workload,
+    out: str,
+    program: str,
+    outputs: Iterable[PurePosixPath],
+    on_the_cluster: Callable[[str], str],
+) -> Step:
+    """The step for each folder of the shared disk that may hold results, with no data."""
+    text = f"The result goes to `{RESULTS}`."
     if workload.is_trainer:
-        return [pack(out, ["checkpoints", "ray"])]
-    # A folder above `out` has other jobs' files and the caches too.
-    others = [
-        p for p in outputs if not p.is_relative_to(out) and p not in PurePosixPath(out).parents
+        packs = [_pack(out, ["checkpoints", "ray"])]
+    else:
+        text += f" Its `{PurePosixPath(program).name}` has what the script wrote in its own folder."
+        # A folder above `out` has other jobs' files and the caches too.
+        above = PurePosixPath(out).parents
+        others = [path for path in outputs if not path.is_relative_to(out) and path not in above]
+        packs = [_pack(out), *map(_pack, others), _pack(program, workload.project.data)]
+    commands = [
+        f"mkdir -p {RESULTS} && {on_the_cluster(p)} | tar -xf - -C {RESULTS}" for p in packs
     ]
-    return [pack(out), *map(pack, others), pack(program, workload.project.data)]
+    return Step("Fetch the result", text, commands)
 
 
 def warn_of_lost_outputs(workload: Workload, shared: str) -> None:

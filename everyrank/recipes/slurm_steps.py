@@ -1,13 +1,12 @@
 """For Slurm and Slinky: the steps from a written job to its result, through the login node."""
 
 import shlex
+from dataclasses import replace
 from pathlib import PurePosixPath
 
 from everyrank.recipes import note, slurm
 from everyrank.recipes.note import Step
-from everyrank.recipes.project import LeftBehind
 from everyrank.recipes.shipping import PROGRAM
-from everyrank.recipes.workload import Workload
 from everyrank.training import Config
 
 LOG_IN = Step(
@@ -15,7 +14,6 @@ LOG_IN = Step(
     "If you are on it, and all nodes see this folder, you can also run `sbatch job.sbatch` here.",
     ["read -rp 'The login node, as USER@HOST: ' login"],
 )
-_UNPACK = f"tar -xf - -C {PROGRAM}"
 
 
 def steps(job: slurm.SlurmJob, config: Config | None, folder: str | None = None) -> list[Step]:
@@ -30,11 +28,8 @@ def steps(job: slurm.SlurmJob, config: Config | None, folder: str | None = None)
     def in_the_folder(command: str) -> str:
         return command if is_there else _over_ssh(f"cd {shlex.quote(folder)} && {command}")
 
-    def copy(item: LeftBehind) -> str:
-        return f"{note.pack_local(item, workload.project)} | {in_the_folder(_UNPACK)}"
-
     found = [] if is_there else [_send(job, folder)]
-    found += note.copy_steps(workload, copy)
+    found += note.piped_copy_steps(workload.project, in_the_folder(f"tar -xf - -C {PROGRAM}"))
     found += note.input_steps(workload, config, "on a disk that all nodes share")
     if job.requirements:
         install = [job.python, slurm.INSTALLER.name, f"{job.out}.work/venv"]
@@ -48,8 +43,9 @@ def steps(job: slurm.SlurmJob, config: Config | None, folder: str | None = None)
     watch = f"squeue --me; tail {job.name}-*.out"
     text = "The job is done when it has left the queue. If it failed, run `everyrank diagnose` on "
     found.append(Step("Wait", f"{text}its log.", [in_the_folder(watch)]))
-    archives = note.result_archives(workload, job.out, f"{folder}/{PROGRAM}", workload.outputs)
-    found.append(_fetch(workload, archives, is_there))
+    fetch = note.fetch_step(workload, job.out, f"{folder}/{PROGRAM}", workload.outputs, _over_ssh)
+    text = "Run this on your own machine, with `login` set to your USER@HOST."
+    found.append(replace(fetch, text=f"{text} {fetch.text}") if is_there else fetch)
     text = "Once the result loads, you may delete the job's logs, downloads and prepared data."
     found.append(Step("Clean up", text, [in_the_folder(f"rm -r {shlex.quote(job.out)}.work")]))
     return found
@@ -82,12 +78,3 @@ def _submit(job: slurm.SlurmJob, folder: str, is_there: bool) -> Step:
     values = " ".join(f'"${name}"' for name in job.secrets)
     receive = "".join(f'IFS= read -rd "" {name} && export {name} && ' for name in job.secrets)
     return Step("Submit", text, [rf"printf '%s\0' {values} | {_over_ssh(receive + command)}"])
-
-
-def _fetch(workload: Workload, archives: list[str], is_there: bool) -> Step:
-    text = f"The result goes to `{note.RESULTS}`."
-    if is_there:
-        text = f"Run this on your own machine, with `login` set to your USER@HOST. {text}"
-    if not workload.is_trainer:
-        text += f" Its `{PROGRAM}` has what the script wrote in its own folder."
-    return Step("Fetch the result", text, [note.unpacked(_over_ssh(tar)) for tar in archives])

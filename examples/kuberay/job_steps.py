@@ -9,7 +9,6 @@ import manifests
 import volume
 from everyrank import recipes
 from everyrank.recipes import Step, note
-from everyrank.recipes.project import LeftBehind
 from everyrank.training import Config
 
 #: Where the pod `files` has the volume, whatever --mount is.
@@ -25,13 +24,9 @@ def steps(
     head = rayjob["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"][0]
     out = f"{VOLUME}/{flags.name}"
     program = volume.program_folder(Path(out)).as_posix()
-
-    def copy(item: LeftBehind) -> str:
-        # This pod is root's, and Ray's user must be able to write here too.
-        unpack = f"mkdir -p {program} && tar -xf - -C {program} && chmod -R a+rwX {program}"
-        receive = f"kubectl exec -i files -- sh -c {shlex.quote(unpack)}"
-        return f"{note.pack_local(item, workload.project)} | {receive}"
-
+    # This pod is root's, and Ray's user must be able to write here too.
+    unpack = f"mkdir -p {program} && tar -xf - -C {program} && chmod -R a+rwX {program}"
+    receive = f"kubectl exec -i files -- sh -c {shlex.quote(unpack)}"
     storage = [
         "kubectl apply -f storage.yaml",
         "kubectl wait --for condition=Ready --timeout 15m pod/files",
@@ -43,7 +38,7 @@ def steps(
         ),
         Step("Build the image", note.BUILD_THE_IMAGE, _build(flags.platform, head["image"])),
         Step("Make the volume", f"The pod `files` has it at `{VOLUME}`.", storage),
-        *note.copy_steps(workload, copy),
+        *note.piped_copy_steps(workload.project, receive),
         *note.input_steps(workload, config, f"with `kubectl cp FOLDER files:{VOLUME}/FOLDER`"),
     ]
     if flags.secret:
@@ -59,12 +54,8 @@ def steps(
         for path in workload.outputs
         if path.is_relative_to(flags.mount)
     ]
-    archives = note.result_archives(workload, out, program, outputs)
-    fetch = [note.unpacked(f"kubectl exec files -- {tar}") for tar in archives]
-    text = f"The result goes to `{note.RESULTS}`."
-    if not workload.is_trainer:
-        text += f" Its `{Path(program).name}` has what the script wrote in its own folder."
-    found.append(Step("Fetch the result", text, fetch))
+    in_the_pod = "kubectl exec files -- {}".format
+    found.append(note.fetch_step(workload, out, program, outputs, in_the_pod))
     end = ["kubectl delete -f rayjob.yaml"]
     if flags.secret:
         end.append(f"kubectl delete secret {manifests.secret_name(flags)}")

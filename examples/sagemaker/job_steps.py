@@ -18,7 +18,7 @@ def steps(job: dict[str, Any], workload: recipes.Workload, config: Config | None
 
     text = "You also need the AWS command line, with credentials and the bucket's region."
     found = [Step("Install the SDK", text, ['pip install "sagemaker-train~=1.27"'])]
-    found += note.copy_steps(workload, copy)
+    found += note.copy_steps(workload.project, [copy(item) for item in workload.project.to_copy])
     if job["channels"]:
         text = "Upload your data to each channel's prefix, with `aws s3 sync FOLDER PREFIX`."
         prefixes = [f"# {name}: {uri}" for name, uri in job["channels"].items()]
