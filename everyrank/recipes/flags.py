@@ -3,9 +3,8 @@
 import argparse
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from everyrank.errors import BadInput
 from everyrank.flags import path
 from everyrank.gpus import GPUS
 from everyrank.recipes import variables
@@ -113,10 +112,3 @@ def job_flags(default_trainer: str) -> argparse.ArgumentParser:
     add("arguments", nargs="*", type=one_line, metavar="-- FLAGS", help="for the trainer or script")
     flags.set_defaults(default_trainer=default_trainer)
     return flags
-
-
-def refuse_own_flags(arguments: Sequence[str], own: Sequence[str] = ("--out", "--nproc")) -> None:
-    """Refuse those of a trainer's flags that the recipe sets itself."""
-    for word in arguments:
-        if (flag := word.partition("=")[0]) in own:
-            raise BadInput(f"the recipe sets the trainer's {flag}. Leave it out after --.")

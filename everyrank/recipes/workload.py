@@ -15,7 +15,6 @@ from typing import Any
 from everyrank import catalog
 from everyrank.errors import BadInput
 from everyrank.recipes import modules, named, requirements
-from everyrank.recipes.flags import refuse_own_flags
 from everyrank.recipes.project import Project, gather
 from everyrank.training import Config, Settings
 
@@ -118,10 +117,11 @@ class Workload:
             except BadInput as error:
                 raise BadInput(f"{self.name}: {error}") from None
 
-    def arguments(self, default: Sequence[str] = ()) -> list[str]:
-        """The flags after ``--``, or else ``default``."""
-        if self.is_trainer:
-            refuse_own_flags(self.given)
+    def arguments(self, default: Sequence[str] = (), also_set: Sequence[str] = ()) -> list[str]:
+        """The flags after ``--``, or else ``default``. Refuses a trainer's that the recipe sets."""
+        for word in self.given if self.is_trainer else ():
+            if (flag := word.partition("=")[0]) in ("--out", "--nproc", *also_set):
+                raise BadInput(f"the recipe sets the trainer's {flag}. Leave it out after --.")
         return list(self.given or default)
 
     def config(self, arguments: Sequence[str], world_size: int) -> Config | None:
@@ -216,7 +216,16 @@ def find_script(file: Path) -> Workload:
 
 def named_workload(flags: argparse.Namespace) -> Workload:
     """What the flags of :func:`job_flags` name."""
-    workload = replace(_named(flags), given=flags.arguments, include=flags.include)
+    if flags.script and flags.trainer:
+        raise BadInput("give --trainer or --script, and not both.")
+    if not (flags.script or flags.trainer) and catalog.Program(Path()).is_trainer:
+        raise BadInput(
+            "this folder holds a copy of a trainer. Say which code the job runs: --trainer . for "
+            f"the copy, or --trainer {flags.default_trainer} for ours."
+        )
+    trainer = flags.trainer or flags.default_trainer
+    found = find_script(flags.script) if flags.script else find_trainer(trainer)
+    workload = replace(found, given=flags.arguments, include=flags.include)
     if workload.is_installed and flags.include:
         raise BadInput(
             f"--include is for code of your own. Run `everyrank copy {workload.name} DIR`, put "
@@ -227,18 +236,3 @@ def named_workload(flags: argparse.Namespace) -> Workload:
     if workload.is_trainer and workload.project.entry != "main.py":
         raise BadInput(f"a trainer's files must be in its own folder, {workload.entry.parent}.")
     return workload
-
-
-def _named(flags: argparse.Namespace) -> Workload:
-    if flags.script and flags.trainer:
-        raise BadInput("give --trainer or --script, and not both.")
-    if flags.script:
-        return find_script(flags.script)
-    if flags.trainer:
-        return find_trainer(flags.trainer)
-    if catalog.Program(Path()).is_trainer:
-        raise BadInput(
-            "this folder holds a copy of a trainer. Say which code the job runs: --trainer . for "
-            f"the copy, or --trainer {flags.default_trainer} for ours."
-        )
-    return find_trainer(flags.default_trainer)

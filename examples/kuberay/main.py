@@ -234,7 +234,7 @@ flags = run.flags
 workload = recipes.named_workload(flags)
 default = ["--steps", "1000", "--checkpoint-every", "250", "--augment"]
 is_default = workload == recipes.installed_trainer(entrypoint.DEFAULT_TRAINER)
-given = workload.arguments(default if is_default else [])
+given = workload.arguments(default if is_default else [], also_set=["--device"])
 
 rayjob, storage = manifests.rayjob(flags, workload, given), manifests.storage(flags)
 check.refuse_mistakes(rayjob, workload)

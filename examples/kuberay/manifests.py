@@ -44,8 +44,6 @@ def rayjob(
     on_gpus = flags.platform != "kind"
     if flags.gpus_per_node and not on_gpus:
         raise BadInput("--platform kind has no GPUs. Leave out --gpus-per-node.")
-    if workload.is_trainer and any(word.partition("=")[0] == "--device" for word in arguments):
-        raise BadInput("--platform sets the trainer's --device. Leave it out after --.")
     if WORKDIR.is_relative_to(flags.mount):
         raise BadInput(f"--mount must be a folder of its own. This one would hide {WORKDIR}.")
     if ":" in flags.mount:

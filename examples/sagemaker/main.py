@@ -63,7 +63,6 @@ import job_steps
 import limits
 from everyrank import BadInput, catalog, recipes
 from everyrank.flags import number
-from everyrank.recipes.flags import refuse_own_flags
 from everyrank.recipes.workload import files_under
 
 HERE = Path(limits.__file__).parent
@@ -104,9 +103,8 @@ print(f"{flags.hosts} × {flags.instance_type}, {per_host} rank(s) on each: worl
 
 workload, on_gpus = recipes.named_workload(flags), limits.GPUS[flags.instance_type] > 0
 default = DEFAULTS.get(workload.name, "") if workload.is_installed else ""
-given = workload.arguments(shlex.split(default))
+given = workload.arguments(shlex.split(default), also_set=["--cache", "--device", "--synced-out"])
 if workload.is_trainer:
-    refuse_own_flags(given, ["--cache", "--device", "--synced-out"])
     if "--prove" in given:
         raise BadInput("--prove needs a disk that the hosts share. The rehearsal has it on.")
     # With "auto", a host whose driver is too old for the image would train on its CPU.
