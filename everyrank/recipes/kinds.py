@@ -57,10 +57,6 @@ def is_tokenizer_file(file: PurePath) -> bool:
     return bool(_TOKENIZER.search(file.name.lower())) and not is_named_like_data(file.name)
 
 
-def is_settings_or_tokenizer(file: PurePath) -> bool:
-    return file.suffix.lower() in SETTINGS or is_tokenizer_file(file)
-
-
 def why_it_stays(file: Path, root: Path, flag: str = "", in_a_package: bool = False) -> str | None:
     """The reason not to ship a file of the project in ``root``, if there is one.
 

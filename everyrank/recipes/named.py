@@ -3,11 +3,11 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from everyrank.errors import BadInput
-from everyrank.recipes import kinds, syntax
+from everyrank.recipes import kinds
 from everyrank.recipes.modules import ROOT_MARKS, Modules
 from everyrank.recipes.selection import Selection, normalized
 
@@ -84,15 +84,6 @@ def values_of(arguments: Sequence[str]) -> list[tuple[str, str]]:
     return [(flag, value) for flag, value in found if value]
 
 
-def defaults_of(
-    sources: Iterable[syntax.Source], arguments: Sequence[str]
-) -> list[tuple[str, str]]:
-    """The same, for the flags that are not given."""
-    given = {word.partition("=")[0] for word in arguments}
-    defaults = (item for source in sources for item in source.defaults.items())
-    return [(spellings[-1], value) for spellings, value in defaults if given.isdisjoint(spellings)]
-
-
 def without_function(value: str) -> str:
     """``mine.py``, from ``mine.py:score``."""
     return value.rpartition(":")[0] if ".py:" in value else value
@@ -156,13 +147,13 @@ def _add_folder(modules: Modules, flag: str, folder: Path, is_needed: bool) -> N
     elif kinds.is_named_like_data(flag) and not selection.holds_shipped_files(folder):
         selection.leave_behind(folder, kinds.DATA, is_needed)
     else:
-        selection.leave_behind(folder, selection.why_a_folder_stays(folder))
+        selection.leave_behind(folder, selection.why_it_stays(folder))
 
 
 def _has_only_settings(selection: Selection, folder: Path, flag: str) -> bool:
-    contents = selection.contents(folder)
     return not kinds.is_named_like_data(flag) and all(
-        kinds.is_settings_or_tokenizer(file) and not reason for file, reason in contents
+        not reason and (file.suffix.lower() in kinds.SETTINGS or kinds.is_tokenizer_file(file))
+        for file, reason in selection.contents(folder)
     )
 
 

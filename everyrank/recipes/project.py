@@ -59,8 +59,11 @@ def gather(entry: Path, root: Path, arguments: Sequence[str], include: Sequence[
         modules.follow()
         for pattern in include:
             named.add_included(modules, pattern)
-        for flag, value in named.defaults_of(modules.sources.values(), arguments):
-            named.add_value(modules, flag, value, is_given=False)
+        given = {word.partition("=")[0] for word in arguments}
+        defaults = [item for source in modules.sources.values() for item in source.defaults.items()]
+        for spellings, value in defaults:
+            if given.isdisjoint(spellings):
+                named.add_value(modules, spellings[-1], value, is_given=False)
         for flag, value in named.values_of(arguments):
             named.add_value(modules, flag, value, is_given=True)
         if requirements := modules.selection.find(REQUIREMENTS):

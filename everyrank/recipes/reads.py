@@ -22,11 +22,11 @@ def ship_or_refuse(modules: Modules) -> None:
             elif path := own or selection.find(text):
                 in_a_package = any(map(path.is_relative_to, modules.packages))  # listed already
                 if not in_a_package:
-                    selection.leave_behind(path, _reason(selection, path))
+                    selection.leave_behind(path, selection.why_it_stays(path))
     for module, source in modules.sources.items():
         for name in source.root_marks:
             if (mark := selection.find(name, selection.root)) and mark not in selection.files:
-                selection.leave_behind(mark, _reason(selection, mark), is_needed=True)
+                selection.leave_behind(mark, selection.why_it_stays(mark), is_needed=True)
         for use in source.reads:
             if not use.is_optional and use.name not in written:
                 _require(selection, use, module)
@@ -39,18 +39,12 @@ def _is_package_data(selection: Selection, path: Path, package: Path) -> bool:
     return path.suffix != ".py" and reason in (None, kinds.UNSURE)
 
 
-def _reason(selection: Selection, path: Path) -> str:
-    if path.is_dir():
-        return selection.why_a_folder_stays(path)
-    return kinds.why_it_stays(path, selection.root) or kinds.UNNAMED
-
-
 def _require(selection: Selection, use: syntax.Use, reader: Path) -> None:
     path = selection.find(use.name)
     if path in selection.files:
         return
     if path:
-        reason = _reason(selection, path)
+        reason = selection.why_it_stays(path)
         if reason == kinds.UNNAMED and path.is_file():
             raise BadInput(
                 f"{reader.name} reads {selection.relative(path)}, which would stay behind. To ship "

@@ -94,12 +94,14 @@ class Selection:
             for file in files:
                 yield file, kinds.why_it_stays(file, self.root, in_a_package=is_a_package)
 
-    def why_a_folder_stays(self, folder: Path) -> str:
-        """A folder called data may hold nothing but the code that loads it."""
-        if self.is_hidden(folder):
+    def why_it_stays(self, path: Path) -> str:
+        """For a file or a folder. One called data may hold nothing but the code that loads it."""
+        if not path.is_dir():
+            return kinds.why_it_stays(path, self.root) or kinds.UNNAMED
+        if self.is_hidden(path):
             return kinds.HIDDEN
-        files = (file for file, _ in self.contents(folder) if file not in self.files)
-        if kinds.is_a_data_folder(folder) and not all(map(kinds.is_code_or_settings, files)):
+        files = (file for file, _ in self.contents(path) if file not in self.files)
+        if kinds.is_a_data_folder(path) and not all(map(kinds.is_code_or_settings, files)):
             return kinds.DATA
         return kinds.UNNAMED
 

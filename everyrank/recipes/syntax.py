@@ -24,11 +24,8 @@ class Use:
     name: str
     #: It stands under an ``if``, a ``try`` or a loop.
     is_optional: bool
-    in_function: bool
-
-    @property
-    def is_certain(self) -> bool:
-        return not (self.is_optional or self.in_function)
+    #: It stands under none of those, and in no function.
+    is_certain: bool
 
 
 @dataclass
@@ -61,9 +58,9 @@ def read(file: Path, is_main: bool) -> Source:
 
 def _read_tree(file: Path, tree: ast.Module, is_main: bool) -> Source:
     found, paths = Source(), _Paths(file, tree)
-    for node, is_optional, in_function in _walk(tree, is_main, False, False):
+    for node, is_optional, is_certain in _walk(tree, is_main, False, True):
         for name in _imported_by(node):
-            found.imports.append(Use(name, is_optional, in_function))
+            found.imports.append(Use(name, is_optional, is_certain))
         if isinstance(node, ast.Constant | ast.BinOp | ast.Call) and (text := paths.of(node)):
             found.mentions.add(text)
         if isinstance(node, ast.Call):
@@ -72,22 +69,22 @@ def _read_tree(file: Path, tree: ast.Module, is_main: bool) -> Source:
                 if _is_for_writing(node):
                     found.writes.add(path)
                 else:
-                    found.reads.append(Use(path, is_optional, in_function))
+                    found.reads.append(Use(path, is_optional, is_certain))
     return found
 
 
 def _walk(
-    node: ast.AST, is_main: bool, is_optional: bool, in_function: bool
+    node: ast.AST, is_main: bool, is_optional: bool, is_certain: bool
 ) -> Iterator[tuple[ast.AST, bool, bool]]:
     if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
         children: list[ast.AST] = [*(node.body if is_main else node.orelse)]
     else:
-        yield node, is_optional, in_function
+        yield node, is_optional, is_certain
         children = list(ast.iter_child_nodes(node))
         is_optional |= isinstance(node, _BRANCHES)
-        in_function |= isinstance(node, _FUNCTIONS)
+        is_certain &= not isinstance(node, _BRANCHES + _FUNCTIONS)
     for child in children:
-        yield from _walk(child, is_main, is_optional, in_function)
+        yield from _walk(child, is_main, is_optional, is_certain)
 
 
 def _imported_by(node: ast.AST) -> list[str]:
@@ -107,7 +104,7 @@ def _note_call(call: ast.Call, paths: "_Paths", found: Source) -> None:
     name, keywords = _called(call), {word.arg: paths.of(word.value) for word in call.keywords}
     if name in ("import_module", "__import__") and call.args:
         if module := paths.of(call.args[0]):
-            found.imports.append(Use(module, is_optional=True, in_function=True))
+            found.imports.append(Use(module, is_optional=True, is_certain=False))
         else:
             found.computed_imports.append(_as_a_pattern(call.args[0]))
     elif name in ("iter_modules", "walk_packages"):
