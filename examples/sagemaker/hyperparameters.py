@@ -49,11 +49,7 @@ def to_flags(values: Mapping[str, str]) -> list[str]:
 
 
 def for_script(
-    name: str,
-    words: Sequence[str],
-    backend: str,
-    imports: Sequence[str] = (),
-    outputs: Sequence[str] = (),
+    name: str, words: Sequence[str], backend: str, imports: Sequence[str], outputs: Sequence[str]
 ) -> dict[str, str]:
     """``imports`` is for its ``PYTHONPATH``, and ``outputs`` has the paths that it writes to."""
     values = {

@@ -56,6 +56,7 @@ not give, so tell it SageMaker's folders yourself:
 import json
 import shlex
 from pathlib import Path
+from typing import Any
 
 import everyrank
 import hyperparameters
@@ -71,11 +72,11 @@ DEFAULTS = {
     "language_model": '--preset laptop --batch 192 --activation-checkpointing --prompt "It\'s $5"',
     "image_classifier": "--preset cpu --batch 192 --augment",
 }
-job = json.loads((HERE / "job.json").read_bytes())
+S3, ROLE = "s3://amzn-s3-demo-bucket", "arn:aws:iam::111122223333:role/SageMakerTraining"
 parser = recipes.job_flags(default_trainer="language_model")
 add = parser.add_argument
-add("--s3", type=limits.s3_uri, default=job["s3"], metavar="URI", help="for code and results")
-add("--role", type=limits.role, default=job["role"], metavar="ARN", help="the execution role")
+add("--s3", type=limits.s3_uri, default=S3, metavar="URI", help="for code and results")
+add("--role", type=limits.role, default=ROLE, metavar="ARN", help="the execution role")
 add("--channel", type=limits.channel, action="append", default=[], metavar="NAME=URI")
 add("--instance-type", type=str.lower, default="ml.g5.12xlarge", help="default: %(default)s")
 add("--hosts", type=number(int, 1, 1024), default=2, metavar="N", help="default: 2")
@@ -96,7 +97,7 @@ flags = run.flags
 # takes the host count for it splits the data wrongly, or waits for ever. Inside a job, read
 # ``WORLD_SIZE``. Here, the trainer's flags are checked against the product, before you pay.
 
-job["image"] = limits.image(flags)
+image = limits.image(flags)
 per_host = limits.ranks_per_host(flags.instance_type, flags.per_host)
 world_size = flags.hosts * per_host
 print(f"{flags.hosts} × {flags.instance_type}, {per_host} rank(s) on each: world size {world_size}")
@@ -127,44 +128,52 @@ if on_gpus:
 # The job
 # -------
 #
-# ``job.json`` holds the arguments of the SDK's ``ModelTrainer``. This is the one for the default
-# flags:
-#
-# .. literalinclude:: /examples/sagemaker/job.json
-#    :language: json
+# ``job.json`` holds the arguments of the SDK's ``ModelTrainer``.
 #
 # **Hyperparameters** are SageMaker's way to pass flags: a map from names to strings, which the SDK
 # turns into ``--name value``. That has two traps. A switch arrives as ``--amp true``, which
 # ``argparse`` rejects. And the SDK pastes each value into a shell script between single quotes, so
 # an apostrophe breaks the job, and what follows it runs as a command. The recipe therefore encodes
-# text as in a URL, and its entry script turns the map back into flags. A script's words need not
-# be flags with one value each, so they travel together, as one hyperparameter.
+# text as in a URL, so ``It's $5`` travels as ``It%27s%20%245``, and its entry script turns the map
+# back into flags. A script's words need not be flags with one value each, so they travel together,
+# as one hyperparameter.
 
 try:
     if workload.is_trainer:
-        job["hyperparameters"] = hyperparameters.from_flags(given)
+        encoded = hyperparameters.from_flags(given)
     else:
         elsewhere = [str(p) for p in workload.outputs if not p.is_relative_to("/opt/ml")]
-        job["hyperparameters"] = hyperparameters.for_script(
+        encoded = hyperparameters.for_script(
             workload.project.entry, given, flags.backend, workload.project.import_path, elsewhere
         )
 except ValueError as error:
     raise BadInput(f"{error}.") from None
-limits.pass_torchrun(job["hyperparameters"])
+limits.pass_torchrun(encoded)
 # SageMaker allows 20 channels, and the SDK and submit.py add up to 3.
 if len(dict(flags.channel)) < len(flags.channel) or len(flags.channel) > 17:
     raise BadInput("each --channel needs a name of its own, and there can be 17 at most.")
-job |= {"name": flags.name, "role": flags.role, "s3": flags.s3.rstrip("/")}
-limits.keep_apart(flags.channel, home=f"{job['s3']}/{flags.name}/")
-job |= {"channels": dict(flags.channel), "torchrun": {"process_count_per_node": per_host}}
-job["environment"] = limits.environment(dict(flags.env), flags.secret)
-# AWS's managed policy for execution roles may read the secrets whose names start like this.
-job["secrets"] = {name: f"AmazonSageMaker-everyrank-{flags.name}-{name}" for name in flags.secret}
-job["copied_by_hand"] = [item.name for item in workload.project.left_behind if item.is_needed]
-job["compute"] |= {"instance_type": flags.instance_type, "instance_count": flags.hosts}
-job["compute"]["enable_managed_spot_training"] = not flags.on_demand
-seconds = round(3600 * flags.hours)
-job["stopping_condition"] = {"max_runtime_in_seconds": seconds}
+s3, seconds = flags.s3.rstrip("/"), round(3600 * flags.hours)
+limits.keep_apart(flags.channel, home=f"{s3}/{flags.name}/")
+job: dict[str, Any] = {
+    "name": flags.name,
+    "role": flags.role,
+    "s3": s3,
+    "image": image,
+    "compute": {
+        "instance_type": flags.instance_type,
+        "instance_count": flags.hosts,
+        "volume_size_in_gb": 100,
+        "enable_managed_spot_training": not flags.on_demand,
+    },
+    "torchrun": {"process_count_per_node": per_host},
+    "stopping_condition": {"max_runtime_in_seconds": seconds},
+    "channels": dict(flags.channel),
+    "environment": limits.environment(dict(flags.env), flags.secret),
+    # AWS's managed policy for execution roles may read the secrets whose names start like this.
+    "secrets": {name: f"AmazonSageMaker-everyrank-{flags.name}-{name}" for name in flags.secret},
+    "copied_by_hand": [item.name for item in workload.project.left_behind if item.is_needed],
+    "hyperparameters": encoded,
+}
 if not flags.on_demand:  # the run and the waits for spot instances, together
     job["stopping_condition"]["max_wait_time_in_seconds"] = min(2 * seconds, 28 * 86_400)
 

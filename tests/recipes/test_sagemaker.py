@@ -73,9 +73,9 @@ def written(out):
     return json.loads((out / "job/job.json").read_bytes())
 
 
-def test_the_file_on_the_page_is_what_the_default_flags_write(tmp_path):
+def test_the_default_job_has_our_trainer_and_the_encoding_on_the_page(tmp_path):
     harness.write_job(NAME, tmp_path)
-    assert (tmp_path / "job/job.json").read_text() == (FOLDER / "job.json").read_text()
+    assert written(tmp_path)["hyperparameters"]["prompt"] == "It%27s%20%245"
     assert (tmp_path / "job/source/program/main.py").read_text() == harness.source("language_model")
 
 
