@@ -1,16 +1,20 @@
 """Which of a project's files a job gets, and which of those that it names stay behind."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from everyrank.errors import BadInput
-from everyrank.recipes import kinds, named, reads
+from everyrank.recipes import kinds, named
 from everyrank.recipes.modules import Modules
 from everyrank.recipes.selection import Selection
 
 REQUIREMENTS = "requirements.txt"
+_ANOTHER_FILE = re.compile(r"(?:-r\s*|--requirement[ =]\s*)(?!\w+://)(\S+)")
+_THE_PROJECT = re.compile(r"((-e|--editable)[ =]?\s*)?\./?(\[.*\])?")
+_LOCAL = re.compile(r"((-e|--editable)[ =]?\s*)?\.\.?/|(-c|--constraint[ =])\s*(?!\w+://)\S")
 
 
 @dataclass(frozen=True)
@@ -69,7 +73,7 @@ def gather(entry: Path, root: Path, arguments: Sequence[str], include: Sequence[
         if requirements := modules.selection.find(REQUIREMENTS):
             modules.add(requirements)
         modules.follow()
-        reads.ship_or_refuse(modules)
+        named.add_named_by_code(modules)
     except OSError as error:
         raise BadInput(f"cannot read the files of {entry.name}: {error}") from None
     return _project(modules)
@@ -110,3 +114,26 @@ def _worth_listing(selection: Selection) -> list[Path]:
         and not (reason == kinds.UNNAMED and selection.holds_shipped_files(path))
     }
     return sorted(p for p in paths if p in selection.needed or paths.isdisjoint(p.parents))
+
+
+def read_requirements(file: Path, read_by: tuple[Path, ...] = ()) -> list[str]:
+    """With the lines of each ``-r FILE``, and without ``-e .``: the project's code is shipped."""
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise BadInput(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise BadInput(f"cannot read {file}: {error.strerror}") from None
+    lines, read_by = [], (*read_by, file.resolve())
+    for line in text.splitlines():
+        line = re.sub(r"(^|\s)#.*", "", line).strip()
+        if other := _ANOTHER_FILE.fullmatch(line):
+            if (path := file.parent / other[1]).resolve() not in read_by:
+                lines += read_requirements(path, read_by)
+        elif _THE_PROJECT.fullmatch(line) or not line:
+            continue
+        elif _LOCAL.match(line):
+            raise BadInput(f"{file} has {line!r}, a path that the cluster would not have.")
+        else:
+            lines.append(line)
+    return lines

@@ -5,20 +5,18 @@ from typing import Any
 
 from everyrank import recipes
 from everyrank.recipes import Step, note
-from everyrank.recipes.project import LeftBehind
 from everyrank.training import Config
 
 
 def steps(job: dict[str, Any], workload: recipes.Workload, config: Config | None) -> list[Step]:
     home = f"{job['s3']}/{job['name']}"
-
-    def copy(item: LeftBehind) -> str:
-        verb = "sync" if item.path.is_dir() else "cp"
-        return shlex.join(["aws", "s3", verb, str(item.path), f"{home}/program/{item.name}"])
-
+    copies = []
+    for item in workload.project.to_copy:
+        verb, target = "sync" if item.path.is_dir() else "cp", f"{home}/program/{item.name}"
+        copies.append(shlex.join(["aws", "s3", verb, str(item.path), target]))
     text = "You also need the AWS command line, with credentials and the bucket's region."
     found = [Step("Install the SDK", text, ['pip install "sagemaker-train~=1.27"'])]
-    found += note.copy_steps(workload.project, [copy(item) for item in workload.project.to_copy])
+    found += note.copy_steps(workload.project, copies)
     if job["channels"]:
         text = "Upload your data to each channel's prefix, with `aws s3 sync FOLDER PREFIX`."
         prefixes = [f"# {name}: {uri}" for name, uri in job["channels"].items()]
