@@ -297,9 +297,8 @@ run.finish()
 # there what a host deletes, and copies the whole prefix to every host at the next start. It makes
 # no promise on how soon a file arrives, or in which order.
 #
-# The trainers' ``--synced-out`` is made for that. Each rank writes a file of its own name, so hosts
-# never overwrite each other. At a start, the newest checkpoint whose hashes all match counts, and
-# any later one is deleted. Three things are left to you:
+# The recipe sets the trainers' ``--synced-out``, which :doc:`is made for that </guides/trainers>`.
+# Three things are left to you:
 #
 # - **Save often enough.** A stop sends SIGTERM to the SDK's shell, which does not pass it on. So
 #   there is no last save, and you lose the steps since the last checkpoint that reached S3.

@@ -37,18 +37,11 @@ Write the script
 
 The flags after ``--`` are the trainer's. Those that it would refuse on that many ranks are refused
 now, and not after hours in the queue. So is a job that is too large for the ``--gpu``. The default
-is the :doc:`language model </recipes/language_model/main>`. For other code:
+is the :doc:`language model </recipes/language_model/main>`. :doc:`Your own code
+</guides/own-code>` takes ``--trainer DIR`` or ``--script FILE``.
 
-.. code-block:: bash
-
-   everyrank copy language_model my-lm    # and edit it
-   everyrank run slurm --trainer my-lm --out /shared/jobs/mine -- --preset gpu --data /shared/corpus
-   everyrank run slurm --script train.py --name mine --out /shared/jobs/mine --secret HF_TOKEN \\
-       -- --out /shared/mine
-
-The job runs :doc:`a copy of your code </guides/own-code>`, in ``program/``. ``JOB.md``, beside it,
-has each command that is left to run. The recipe fills in the top of this file, which you can also
-edit by hand:
+The job runs a copy of your code, in ``program/``. ``JOB.md``, beside it, has each command that is
+left to run. The recipe fills in the top of this file, which you can also edit by hand:
 
 .. literalinclude:: /everyrank/recipes/job.sbatch
    :language: bash
