@@ -4,13 +4,13 @@ import argparse
 import importlib
 import runpy
 import shlex
-import shutil
 import sys
 from pathlib import Path
 
 from everyrank import catalog
 from everyrank.errors import BadInput
 from everyrank.launch.output import Tolerant
+from everyrank.tools import arguments
 
 #: Each tool's module, whose ``main(argv)`` reads its flags and returns the status, and its purpose.
 TOOLS = {
@@ -52,15 +52,8 @@ def run(main: Path, flags: list[str]) -> None:
 
 
 def copy(program: catalog.Program, folder: Path) -> None:
-    targets = {path: folder / path.relative_to(program.folder) for path in program.files()}
-    if taken := [target for target in targets.values() if target.exists() or target.is_symlink()]:
-        raise BadInput(f"{taken[0]} exists already, so nothing was copied. Choose another folder.")
-    try:
-        for source, target in targets.items():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, target)
-    except OSError as error:
-        raise BadInput(f"cannot copy to {folder}: {error}") from None
+    files = {folder / p.relative_to(program.folder): p.read_bytes() for p in program.files()}
+    arguments.write_new_files(folder, files)
     launcher = "torchrun --standalone --nproc-per-node 2" if program.is_template else "python"
     print(f"Copied {program.name}. Run it with: {launcher} {shlex.quote(str(folder / 'main.py'))}")
 

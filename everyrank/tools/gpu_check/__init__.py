@@ -6,18 +6,16 @@ The results go into one archive. ``--import`` turns archives into files under a 
 import argparse
 import json
 import os
-import shlex
 import sys
 from datetime import datetime
 from pathlib import Path
 
 from everyrank import catalog, flags
 from everyrank.errors import BadInput
+from everyrank.tools import arguments
 from everyrank.tools.gpu_check import benchmarks, importing, schedule
 from everyrank.tools.gpu_check.archive import Archive
 from everyrank.tools.gpu_check.machine import Machine
-
-__all__ = ["main"]
 
 
 def main(argv: list[str]) -> int:
@@ -44,12 +42,9 @@ def main(argv: list[str]) -> int:
 
 def _own_flags(text: str) -> tuple[str, list[str]]:
     name, equals, words = text.partition("=")
-    try:
-        if equals:
-            return name, shlex.split(words)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{error} in {text!r}") from None
-    raise argparse.ArgumentTypeError(f'write it as ddp="--steps 10", not {text!r}')
+    if not equals:
+        raise argparse.ArgumentTypeError(f'write it as ddp="--steps 10", not {text!r}')
+    return name, arguments.split_flags(words)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

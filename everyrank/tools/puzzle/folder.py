@@ -4,6 +4,7 @@ import textwrap
 from pathlib import Path
 
 from everyrank.errors import BadInput
+from everyrank.tools import arguments
 from everyrank.tools.puzzle import catalog
 from everyrank.tools.puzzle.catalog import RANKS, SCRIPT, Puzzle
 
@@ -36,21 +37,11 @@ def quoted(report: str) -> str:
 def write(puzzle: Puzzle, folder: Path) -> list[Path]:
     readme = _README.format(puzzle=puzzle, report=quoted(puzzle.report), script=SCRIPT, ranks=RANKS)
     files = {
-        folder / SCRIPT: puzzle.source(),
-        folder / "README.md": readme,
-        folder / MARKER: f"{puzzle.name}\n",
+        folder / SCRIPT: puzzle.source().encode(),
+        folder / "README.md": readme.encode(),
+        folder / MARKER: f"{puzzle.name}\n".encode(),
     }
-    try:
-        if taken := [path for path in files if path.exists() or path.is_symlink()]:
-            raise BadInput(
-                f"{taken[0]} exists already, so nothing was written. Choose another folder."
-            )
-        folder.mkdir(parents=True, exist_ok=True)
-        for path, text in files.items():
-            with path.open("x", encoding="utf-8") as file:
-                file.write(text)
-    except OSError as error:
-        raise BadInput(f"cannot write to {folder}: {error}") from None
+    arguments.write_new_files(folder, files)
     return list(files)
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from everyrank import flags, plan
 from everyrank.common.wording import counted
 from everyrank.errors import BadInput
-from everyrank.launch import environ
 from everyrank.plan.cli import add_cluster_flags
+from everyrank.tools import arguments
 from everyrank.tools.simulate import machines
 
 DEFAULT_STEPS = 3
@@ -58,23 +58,9 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     )
     add("--trace", type=flags.path, metavar="FILE", help="write the busiest rank's Chrome trace")
     add("--no-remedies", action="store_true", help="if it runs out of memory, try nothing else")
-    add(
-        "--timeout",
-        type=flags.number(float, 1, 86_400),
-        default=300,
-        metavar="S",
-        help="seconds that it may take to simulate one step (default: %(default)s)",
-    )
-    add("--show-output", action="store_true", help="pass on what the script prints")
-    add("--json", action="store_true", help="print the report as one line of JSON")
-    add("script", metavar="SCRIPT")
-    add("flags", nargs=argparse.REMAINDER, metavar="FLAGS", help="the script's own flags")
-    args = parser.parse_args(argv)
-    if not Path(args.script).is_file():
-        raise BadInput(f"there is no file {args.script}. Give the script that torchrun would run.")
+    args = arguments.parse_with_script(parser, argv, "simulate one step")
     if args.trace:
         _require_room_for_trace(args.trace)
-    environ.refuse_to_be_a_rank("simulate")
     return args
 
 

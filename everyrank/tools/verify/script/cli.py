@@ -3,15 +3,13 @@
 import argparse
 import dataclasses
 import json
-import shlex
 import sys
 from collections.abc import Mapping
-from pathlib import Path
 
 from everyrank import flags, simulator
 from everyrank.errors import BadInput, RankFailure
-from everyrank.launch import devices, environ
-from everyrank.tools import guard
+from everyrank.launch import devices
+from everyrank.tools import arguments, guard
 from everyrank.tools.job import scratch_folder
 from everyrank.tools.recording.script import Recording
 from everyrank.tools.verify import verdicts
@@ -89,13 +87,6 @@ def _judge(
     return dataclasses.replace(report, notes=tuple(notes)), comparable
 
 
-def _split_flags(text: str) -> list[str]:
-    try:
-        return shlex.split(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error).lower()) from None
-
-
 def _parse(argv: list[str]) -> argparse.Namespace:
     parser = flags.Parser(
         prog="everyrank verify",
@@ -111,7 +102,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     )
     add(
         "--reference",
-        type=_split_flags,
+        type=arguments.split_flags,
         metavar="FLAGS",
         help="also run it on one rank with these flags appended, and compare the two. They must "
         "give one rank the batch of all the ranks together. Write it with an equals sign",
@@ -129,20 +120,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         metavar="PATTERN",
         help="parameters or buffers that are meant to differ, such as '*.experts.*'",
     )
-    add(
-        "--timeout",
-        type=flags.number(float, 1, 86_400),
-        default=300,
-        help="seconds that it may take to reach the next backward pass (default: 300)",
-    )
-    add("--show-output", action="store_true", help="pass on what the script prints")
-    add("--json", action="store_true", help="print the report as one line of JSON")
-    add("script", metavar="SCRIPT")
-    add("flags", nargs=argparse.REMAINDER, metavar="FLAGS", help="the script's own flags")
-    args = parser.parse_args(argv)
-    if not Path(args.script).is_file():
-        raise BadInput(f"there is no file {args.script}. Give the script that torchrun would run.")
-    environ.refuse_to_be_a_rank("verify")
+    args = arguments.parse_with_script(parser, argv, "reach the next backward pass")
     if misplaced := [flag for flag in args.flags if flag.startswith("--reference=-")]:
         raise BadInput(f"{misplaced[0]} would go to the script. Put it before {args.script}.")
     return args
