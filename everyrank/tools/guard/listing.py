@@ -18,9 +18,6 @@ class DirEntry:
     def __fspath__(self) -> Any:
         return self.path
 
-    def __repr__(self) -> str:
-        return f"<DirEntry {self.name!r}>"
-
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
         return os.stat(self._absolute, follow_symlinks=follow_symlinks)
 

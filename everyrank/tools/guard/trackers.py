@@ -37,12 +37,19 @@ def install(scratch: str) -> None:
     os.environ.update(_VARIABLES)
     _aim(f"{scratch}/aim")
     _clearml()
-    _comet()
     _mlflow(f"{scratch}/mlflow")
-    _neptune()
     _tensorboard(f"{scratch}/tensorboard")
     _trackio(f"{scratch}/trackio")
-    _wandb()
+    wrap("wandb", "init", _after_resetting_variables(with_arguments(mode="disabled")))
+    wrap("wandb", "setup", _after_resetting_variables(with_arguments(settings=None)))
+    wrap("wandb", "login", returning(True))
+    for name in ("Experiment", "OfflineExperiment"):  # the other kinds derive from these
+        wrap("comet_ml", f"{name}.__init__", with_arguments(disabled=True))
+    wrap("comet_ml", "start", _after_resetting_variables(with_arguments(online=False)))
+    wrap("comet_ml", "login", returning(None))
+    for name in ("Run", "Model", "ModelVersion", "Project"):
+        wrap("neptune", f"{name}.__init__", with_arguments(mode="debug", with_id=None))
+    wrap("neptune_scale", "Run.__init__", with_arguments(mode="disabled"))
     wrap("swanlab", "init", with_arguments(mode="disabled"))
     wrap("swanlab", "login", returning(True))
     # DVCLive would post to its Studio, and commit an experiment to the user's repository.
@@ -81,13 +88,6 @@ def _clearml() -> None:
     wrap("clearml.utilities.check_updates", update_check, returning(None))
 
 
-def _comet() -> None:
-    for name in ("Experiment", "OfflineExperiment"):  # the other kinds derive from these
-        wrap("comet_ml", f"{name}.__init__", with_arguments(disabled=True))
-    wrap("comet_ml", "start", _after_resetting_variables(with_arguments(online=False)))
-    wrap("comet_ml", "login", returning(None))
-
-
 def _mlflow(folder: str) -> None:
     """It has no offline mode. Whatever a client's address is, its store is in the folder."""
     in_folder = _after_resetting_variables(with_arguments(store_uri=Path(folder).as_uri()))
@@ -120,12 +120,6 @@ def _mlflow(folder: str) -> None:
     wrap(module, "FileStore.create_experiment", with_arguments(artifact_location=None))
 
 
-def _neptune() -> None:
-    for name in ("Run", "Model", "ModelVersion", "Project"):
-        wrap("neptune", f"{name}.__init__", with_arguments(mode="debug", with_id=None))
-    wrap("neptune_scale", "Run.__init__", with_arguments(mode="disabled"))
-
-
 def _tensorboard(folder: str) -> None:
     """Its event files go to the overlay, as any file does. Only a bucket needs more."""
 
@@ -147,9 +141,3 @@ def _trackio(folder: str) -> None:
         space_id=None, server_url=None, dataset_id=None, bucket_id=None, resume="allow"
     )
     wrap("trackio", "init", locally)
-
-
-def _wandb() -> None:
-    wrap("wandb", "init", _after_resetting_variables(with_arguments(mode="disabled")))
-    wrap("wandb", "setup", _after_resetting_variables(with_arguments(settings=None)))
-    wrap("wandb", "login", returning(True))

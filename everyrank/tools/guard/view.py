@@ -114,7 +114,7 @@ class View:
         return self.find(os.path.dirname(entry.path))
 
     def child(self, folder: Entry, name: str) -> Entry:
-        path = _join(folder.path, name)
+        path = os.path.join(folder.path, name)
         if folder.direct or path in self._direct:
             mode = mode_of(path)
             # A native library may hand a path of the upper layer back to Python.
@@ -127,7 +127,7 @@ class View:
                 return self._in_upper(path, upper, mode)
             if mode_of(f"{folder.upper}/{METADATA}/deleted/{name}"):
                 return Entry(path)
-        if folder.lower and (mode := mode_of(lower := _join(folder.lower, name))):
+        if folder.lower and (mode := mode_of(lower := os.path.join(folder.lower, name))):
             return Entry(path, mode, lower=lower)
         return Entry(path)
 
@@ -180,10 +180,6 @@ def _location_of(descriptor: int) -> str:
 def _redirected(location: str, mode: int) -> str | None:
     target = real_os.readlink(location) if stat.S_ISLNK(mode) else ""
     return target.removeprefix(REDIRECT) if target.startswith(REDIRECT) else None
-
-
-def _join(folder: str, name: str) -> str:
-    return f"{folder.rstrip('/')}/{name}"
 
 
 def _names_backwards(path: str) -> list[str]:
