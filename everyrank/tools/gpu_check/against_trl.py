@@ -18,17 +18,10 @@ from pathlib import Path
 from typing import Any
 
 from everyrank import catalog
+from everyrank.plan.tables import MODELS
 
 TRAINER = "finetune"
 BATCH, RATE = 8, 1e-4
-_SMOLLM2 = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-}
 
 
 @dataclass(frozen=True)
@@ -83,7 +76,9 @@ def write_model(folder: Path) -> str:
     """SmolLM2-135M's shape with random weights, which is as fast and needs no download."""
     from everyrank.huggingface import tiny
 
-    return str(tiny.write_model(folder, 0, **_SMOLLM2))
+    config = MODELS["smollm2-135m"]["config"]
+    sizes = {key: n for key, n in config.items() if key.startswith("num_") or key.endswith("_size")}
+    return str(tiny.write_model(folder, 0, **sizes))
 
 
 def write_rows(folder: Path) -> Path:

@@ -32,10 +32,6 @@ class Result:
     flags: list[str] = field(default_factory=list)
     seconds: float = 0
 
-    @property
-    def passed(self) -> bool:
-        return self.status in ("passed", "CPU only")
-
     def __str__(self) -> str:
         return f"{self.status:16}{self.name:20}{self.seconds:4.0f} s  {self.note}"
 
@@ -65,7 +61,7 @@ class Archive:
 
     @property
     def passed(self) -> bool:
-        return all(result.passed for result in self.results.values())
+        return all(result.status in ("passed", "CPU only") for result in self.results.values())
 
     def tally(self) -> str:
         counts = Counter(result.status for result in self.results.values())
