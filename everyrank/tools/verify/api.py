@@ -92,7 +92,6 @@ def verify(
     :raises BadInput: if the arguments cannot work, or a comparison would prove nothing.
     """
     __tracebackhide__ = True  # pytest then shows the caller's line and the report
-    _require_model(model)
     _require_function("loss", loss, "model", "batch")
     _require_function("parallelize", parallelize, "model")
     if optimizer is not None:
@@ -113,7 +112,11 @@ def verify(
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise BadInput(f"ignore must be a list of names or patterns, not {ignore!r}.")
     free_memory = memory.available()
-    if isinstance(model, nn.Module):
+    if not isinstance(model, nn.Module):
+        _require_function("model", model)
+    elif devices := {p.device.type for p in model.parameters()} - {"cpu"}:
+        raise BadInput(f"model must be on the CPU, not on {min(devices)}.")
+    else:
         memory.require_room_for(model, nproc, free_memory)
 
     with torch.random.fork_rng(devices=[]):  # a loader that shuffles draws from the caller's state
@@ -134,13 +137,6 @@ def verify(
     if check and not report:
         raise VerificationFailed(report)
     return report
-
-
-def _require_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        _require_function("model", model)
-    elif devices := {p.device.type for p in model.parameters()} - {"cpu"}:
-        raise BadInput(f"model must be on the CPU, not on {min(devices)}.")
 
 
 def _require_function(name: str, function: Any, *arguments: str) -> None:

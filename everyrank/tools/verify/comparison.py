@@ -71,7 +71,11 @@ class Pair:
 
     @property
     def first_other_batch(self) -> int | None:
-        return refusals.first_other_batch(self.reference, self.ranks)
+        for step in range(1, min(trace.steps for trace in [self.reference, *self.ranks]) + 1):
+            alone, together = refusals.batches(self.reference, self.ranks, step)
+            if not alone.matches(together):
+                return step
+        return None
 
 
 class Comparison:

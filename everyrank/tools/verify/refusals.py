@@ -71,14 +71,6 @@ def batches(reference: Trace, ranks: Sequence[Trace], step: int) -> tuple[Sample
     return reference.states[step].samples, global_batch(parts)
 
 
-def first_other_batch(reference: Trace, ranks: Sequence[Trace]) -> int | None:
-    for step in range(1, min(trace.steps for trace in [reference, *ranks]) + 1):
-        alone, together = batches(reference, ranks, step)
-        if not alone.matches(together):
-            return step
-    return None
-
-
 def other_samples(reference: Trace, ranks: Sequence[Trace], step: int) -> NotComparable:
     alone, together = (len(samples.rows) for samples in batches(reference, ranks, step))
     if step > 1:

@@ -65,20 +65,19 @@ def _first_mode_that_runs(comparison: Comparison) -> Mode:
 
 
 @np.errstate(all="ignore")
-def judge_script(script: Script, has_reference: bool) -> tuple[Verification, bool]:
-    """The report, and false if a comparison was asked for and the runs cannot be compared."""
+def judge_script(script: Script, has_reference: bool) -> Verification:
+    """If the runs cannot be compared, the verdict is "consistent", with a cause."""
     comparison = Comparison(script, 1e-6, script.recording.steps)
     ranks = comparison.ranks(AS_WRITTEN)
     findings = invariants.run_checks(ranks, invariants.OF_SCRIPTS)
-    comparable = True
     if findings.fault:
         report = _report_of(findings.fault)
     elif has_reference:
         try:
             report = _compare_script(comparison)
         except NotComparable as error:
-            report, comparable = error.report, False
-        if report and comparable:
+            report = error.report
+        if report.verdict in ("equal", "different"):
             findings.checked.append("the weights, gradients and updates against one process")
     else:
         report = Verification(
@@ -87,7 +86,7 @@ def judge_script(script: Script, has_reference: bool) -> tuple[Verification, boo
             "with one process, so the gradients may still be wrong: pass --reference for that.",
         )
     notes = (*comparison.notes, *findings.notes)
-    return replace(report, checked=tuple(findings.checked), notes=notes), comparable
+    return replace(report, checked=tuple(findings.checked), notes=notes)
 
 
 def _compare_script(comparison: Comparison) -> Verification:

@@ -26,7 +26,7 @@ def main(argv: list[str]) -> int:
     args = None
     try:
         args = _parse(argv)
-        report, comparable = verify_script(args)
+        report = verify_script(args)
     except (BadInput, RankFailure) as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         if args and args.json:
@@ -36,10 +36,10 @@ def main(argv: list[str]) -> int:
     fields = dataclasses.asdict(dataclasses.replace(report, differences=()))
     del fields["differences"]
     print(json.dumps(fields) if args.json else report, flush=True)
-    return 2 if not comparable else int(not report)
+    return 2 if report.verdict == "consistent" and report.cause else int(not report)
 
 
-def verify_script(args: argparse.Namespace) -> tuple[Verification, bool]:
+def verify_script(args: argparse.Namespace) -> Verification:
     def tell(progress: str) -> None:
         print(progress, file=sys.stderr if args.json else sys.stdout, flush=True)
 
@@ -66,7 +66,7 @@ def verify_script(args: argparse.Namespace) -> tuple[Verification, bool]:
 
 def _judge(
     args: argparse.Namespace, device_type: str, simulated: Mapping[str, str] | None = None
-) -> tuple[Verification, bool]:
+) -> Verification:
     recording = Recording(args.steps or DEFAULT_STEPS, ignore=args.ignore, may_go_on=not args.steps)
     with scratch_folder() as scratch:
         script = Script(
@@ -80,11 +80,11 @@ def _judge(
             scratch=scratch,
             simulator=simulated,
         )
-        report, comparable = verdicts.judge_script(script, args.reference is not None)
+        report = verdicts.judge_script(script, args.reference is not None)
     notes = [*report.notes, *guard.describe(script.changes)]
     if simulated:
         notes.append("It ran on simulated GPUs: with torch's CUDA code, and the CPU's kernels.")
-    return dataclasses.replace(report, notes=tuple(notes)), comparable
+    return dataclasses.replace(report, notes=tuple(notes))
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
