@@ -14,9 +14,8 @@ from torch import Tensor, nn
 from everyrank.errors import BadInput
 from everyrank.tools.verify import memory, verdicts
 from everyrank.tools.verify.batches import cut, own_copy, take
-from everyrank.tools.verify.functions import Functions, save
+from everyrank.tools.verify.functions import Functions, TrainingSpec, save
 from everyrank.tools.verify.report import Verification, VerificationFailed
-from everyrank.tools.verify.workers import Settings, TrainingSpec
 
 MAX_RANKS = 64
 
@@ -131,9 +130,10 @@ def verify(
         model, loss, parallelize, optimizer, step, reference_step, global_batches, parts, seed
     )
     with tempfile.TemporaryDirectory(prefix="everyrank-") as folder:
-        settings = Settings(Path(folder, "spec.pickle"), timeout, nproc, free_memory, patterns)
-        save(spec, sys._getframe(1).f_globals.get("__name__", ""), settings.spec_file)
-        report = verdicts.judge_functions(Functions(settings, nproc, split is True), tolerance)
+        spec_file = Path(folder, "spec.pickle")
+        save(spec, sys._getframe(1).f_globals.get("__name__", ""), spec_file)
+        functions = Functions(spec_file, timeout, nproc, free_memory, patterns, split is True)
+        report = verdicts.judge_functions(functions, tolerance)
     if check and not report:
         raise VerificationFailed(report)
     return report
