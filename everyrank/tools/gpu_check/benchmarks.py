@@ -98,9 +98,6 @@ def memory(runner: Runner) -> Result:
     job = _job(runner, parse_flags("memory", runner.flags))
     rows, errors = [], []
     for label, layout in _LAYOUTS.items():
-        if runner.out_of_time:
-            errors.append(f"{label}: no time was left")
-            continue
         layout = _fit(runner, job, layout)
         # Every step of two or more micro-batches has the same peak. The planner omits compiling.
         short = replace(job, batch=2 * layout.micro_batch * layout.fsdp)

@@ -37,8 +37,6 @@ def check_program(program: Program, runner: Runner) -> Result:
     if not shared or _NO_PACKAGE.search(error):
         return failure(program.name, error)
     error = f"with --share-gpus: {error.rstrip('.')}."
-    if runner.out_of_time:
-        return failure(program.name, error)
     alone = runner.program(program, "--nproc", 1, *runner.flags)
     if alone.status == REFUSED:
         return failure(program.name, f"{error} It cannot run on one rank.")
