@@ -18,19 +18,10 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from everyrank.errors import BadInput
 from everyrank.launch import server
-from everyrank.tools.guard import (
-    changes,
-    hub,
-    native_files,
-    overlay,
-    patching,
-    python_files,
-    trackers,
-)
+from everyrank.tools.guard import changes, hub, native_files, overlay, python_files, trackers
 from everyrank.tools.guard.changes import Changes, describe
 from everyrank.tools.guard.view import View
 
@@ -75,15 +66,8 @@ class Guard:
         if startup not in path.split(os.pathsep):
             os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, path]))
 
-        def in_our_temp(original: Any, prefix: Any, suffix: Any, dir: Any) -> Any:
-            """Temporary files are real, for compilers and sockets, and go with our folder."""
-            prefix, suffix, default, kind = original(prefix, suffix, dir)
-            ours = os.fsencode(temp) if kind is bytes else temp
-            return prefix, suffix, ours if dir is None else default, kind
-
-        patching.wrap("tempfile", "_sanitize_params", in_our_temp)
         files = overlay.Overlay(self.folder, self.direct, rank)
-        python_files.install(files)
+        python_files.install(files, temp)
         native_files.install(files)
         trackers.install(f"{temp}/trackers{rank}")
         hub.install()

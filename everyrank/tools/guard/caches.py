@@ -26,7 +26,7 @@ _VARIABLES = (
 _real_path = functools.cache(os.path.realpath)
 
 
-def _folders() -> list[str]:
+def _folders(project: str) -> list[str]:
     """By the environment as it is now, since scripts set ``HF_HOME`` themselves.
 
     Not all of ``~/.cache``: some programs keep their checkpoints there.
@@ -46,7 +46,9 @@ def _folders() -> list[str]:
         f"{temp}/data-gym-cache",  # tiktoken's
         *filter(None, map(os.environ.get, _VARIABLES)),
     ]
-    return [_real_path(os.path.abspath(os.path.expanduser(folder))) for folder in folders]
+    real = [_real_path(os.path.abspath(os.path.expanduser(folder))) for folder in folders]
+    # A variable such as HF_HUB_CACHE=. does not make a cache of the user's project.
+    return [folder for folder in real if not project.startswith(f"{folder}/")]
 
 
 @functools.cache
@@ -64,15 +66,11 @@ class Caches:
         self._record = record
         self._project = f"{os.getcwd()}/"
 
-    def _folders(self) -> list[str]:
-        """A variable such as ``HF_HUB_CACHE=.`` does not make a cache of the user's project."""
-        return [folder for folder in _folders() if not self._project.startswith(f"{folder}/")]
-
     def contain(self, path: str) -> bool:
-        return any(f"{path}/".startswith(f"{folder}/") for folder in self._folders())
+        return any(f"{path}/".startswith(f"{folder}/") for folder in _folders(self._project))
 
     def are_inside(self, path: str) -> bool:
-        return any(folder.startswith(f"{path}/") for folder in self._folders())
+        return any(folder.startswith(f"{path}/") for folder in _folders(self._project))
 
     def note_added(self, path: str) -> None:
         real_io.open(self._marker(path), "wb").close()

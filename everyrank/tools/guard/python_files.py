@@ -14,7 +14,7 @@ from typing import Any
 
 from everyrank.tools.guard.listing import DirEntry, Scandir
 from everyrank.tools.guard.overlay import Overlay
-from everyrank.tools.guard.patching import replace_everywhere
+from everyrank.tools.guard.patching import replace_everywhere, wrap
 from everyrank.tools.guard.real import real_io, real_os
 from everyrank.tools.guard.view import Entry
 
@@ -214,7 +214,14 @@ class _Builtin:
             raise error.with_traceback(None) from None
 
 
-def install(overlay: Overlay) -> None:
+def install(overlay: Overlay, temp: str) -> None:
+    def in_our_temp(original: Any, prefix: Any, suffix: Any, dir: Any) -> Any:
+        """Temporary files are real, for compilers and sockets, and go with the guard."""
+        prefix, suffix, default, kind = original(prefix, suffix, dir)
+        ours = os.fsencode(temp) if kind is bytes else temp
+        return prefix, suffix, ours if dir is None else default, kind
+
+    wrap("tempfile", "_sanitize_params", in_our_temp)
     guarded = _Os(overlay)
     functions = {original: guarded.function(name) for name, original in vars(real_os).items()}
     functions[real_io.open] = _open
