@@ -40,7 +40,7 @@ class Entry:
     fix: str
     #: A page of the site, without its ``.html``.
     page: str
-    source: str = ""
+    source: str = "torch"
     words: str = ""
 
 
@@ -61,7 +61,7 @@ def entries() -> dict[str, Entry]:
     table = tomllib.loads(Path(__file__).with_name("errors.toml").read_text(encoding="utf-8"))
     for fields in table.values():
         fields["role"] = Role[fields["role"].upper()]
-        fields["texts"] = tuple(fields["texts"])
+        fields["texts"] = tuple(fields.get("texts", ()))
         fields["page"] = pages.get(fields["page"], f"guides/{fields['page']}")
     return {name: Entry(name, **fields) for name, fields in table.items()}
 
