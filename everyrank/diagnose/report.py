@@ -26,7 +26,7 @@ class Evidence:
 
 @dataclass(frozen=True)
 class StepTime:
-    """A rank's median step, in milliseconds."""
+    """A step in milliseconds. What is neither exposed communication nor loading is compute."""
 
     rank: int
     step: float
@@ -48,6 +48,7 @@ class Diagnosis:
     #: The ranks that failed or waited only because of the culprits.
     noticed: list[int] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    #: Each rank's median step.
     steps: list[StepTime] = field(default_factory=list)
 
     @property

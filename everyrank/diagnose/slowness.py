@@ -9,7 +9,7 @@ from statistics import median, median_low
 from everyrank.common.wording import name_ranks
 from everyrank.diagnose import index
 from everyrank.diagnose.report import Diagnosis, Evidence, StepTime
-from everyrank.diagnose.traces import Step, Trace
+from everyrank.diagnose.traces import Trace
 from everyrank.errors import BadInput
 
 #: The part of a step from which a waste is a fault.
@@ -18,7 +18,7 @@ _WASTE = 0.25
 _MOSTLY, _FEWEST_STEPS = 0.75, 2
 
 
-def _lateness(steps: dict[int, list[Step]]) -> dict[int, list[float]]:
+def _lateness(steps: dict[int, list[StepTime]]) -> dict[int, list[float]]:
     """For each rank and step, how much longer than the usual rank it worked while others waited."""
     late: dict[int, list[float]] = {rank: [] for rank in steps}
     for step in zip(*steps.values(), strict=True):
@@ -51,7 +51,7 @@ def compare(all_traces: Sequence[Trace]) -> Diagnosis:
         raise BadInput("the traces have no step in common. Give those of the same steps.")
     steps = {rank: [trace.steps[n] for n in numbers] for rank, trace in traces.items()}
     for rank, mine in steps.items():
-        parts = zip(*((s.total, s.compute, s.communication, s.data) for s in mine), strict=True)
+        parts = zip(*((s.step, s.compute, s.communication, s.data) for s in mine), strict=True)
         found.steps.append(StepTime(rank, *(round(median(part), 2) for part in parts)))
     times = {time.rank: time for time in found.steps}
     limit = _WASTE * median(time.step for time in found.steps)

@@ -12,23 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from everyrank.diagnose import files
+from everyrank.diagnose.report import StepTime
 from everyrank.errors import BadInput
 
 #: Starts and ends in microseconds: in order, and with no overlap.
 Spans = list[tuple[float, float]]
-
-
-@dataclass(frozen=True)
-class Step:
-    """In milliseconds. What is neither exposed communication nor loading counts as compute."""
-
-    total: float
-    communication: float
-    data: float
-
-    @property
-    def compute(self) -> float:
-        return self.total - self.communication - self.data
 
 
 @dataclass(frozen=True)
@@ -37,7 +25,7 @@ class Trace:
     rank: int
     world_size: int | None
     host: str | None
-    steps: dict[int, Step]
+    steps: dict[int, StepTime]
     has_collectives: bool
 
 
@@ -109,20 +97,17 @@ def _parse(path: Path, content: dict[str, Any]) -> Trace:
         working = named("aten::", [event for event in host if event.get("tid") not in own_threads])
         computing = _without(working, named("c10d::|_c10d_functional::", host))
     exposed = _without(_without(collectives, computing), loading)
-    steps = {
-        number: Step(
-            (end - start) / 1000, _within(exposed, start, end), _within(loading, start, end)
-        )
-        for number, (start, end) in _steps(host).items()
-    }
     job = content.get("distributedInfo", {})
     rank = job.get("rank", files.rank_in_name(path))
     if rank is None and collectives:
         raise BadInput(f"{path} does not say whose it is. Put its rank in its name: rank3.json.")
+    rank, steps = int(rank or 0), {}
+    for number, (start, end) in _steps(host).items():
+        total = (end - start) / 1000
+        communication, data = _within(exposed, start, end), _within(loading, start, end)
+        steps[number] = StepTime(rank, total, total - communication - data, communication, data)
     size, name = job.get("world_size"), content.get("host_name")
-    return Trace(
-        path, int(rank or 0), size and int(size), name and str(name), steps, bool(collectives)
-    )
+    return Trace(path, rank, size and int(size), name and str(name), steps, bool(collectives))
 
 
 def read(path: Path) -> Trace:

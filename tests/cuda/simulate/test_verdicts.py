@@ -30,7 +30,7 @@ def test_the_command_reports_on_1024_gpus_and_changes_no_file(tmp_path):
     assert (tmp_path / "log.txt").read_text() == "mine"
     trace = traces.read(tmp_path / "trace.json")
     assert (trace.world_size, list(trace.steps)) == (1024, [2, 3])
-    assert 0 < trace.steps[3].communication < trace.steps[3].total
+    assert 0 < trace.steps[3].communication < trace.steps[3].step
 
 
 def test_ddps_memory_traffic_and_time_add_up(tmp_path):
