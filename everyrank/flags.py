@@ -43,6 +43,11 @@ def path(text: str) -> Path:
     return Path(text).expanduser().absolute()
 
 
+def add_device(parser: argparse.ArgumentParser, help: str) -> None:
+    choices = ["auto", "cpu", "cuda"]
+    parser.add_argument("--device", choices=choices, type=str.lower, default="auto", help=help)
+
+
 def setting(
     default: Any = dataclasses.MISSING,
     help: str | None = None,
@@ -115,13 +120,7 @@ def parse(
     parser = Parser(prog=program, parents=[own] if own else [])
     add = parser.add_argument
     add("--nproc", type=int, metavar="N", help=f"all ranks on this machine (default: {nproc})")
-    add(
-        "--device",
-        choices=["auto", "cpu", "cuda"],
-        type=str.lower,
-        default="auto",
-        help="auto uses GPUs where it can; cuda never falls back to the CPU",
-    )
+    add_device(parser, "auto uses GPUs where it can; cuda never falls back to the CPU")
     add(
         "--share-gpus",
         action="store_true",

@@ -1,5 +1,6 @@
-"""Numbers and lists, as they stand in a message."""
+"""Numbers, lists and paragraphs, as they stand in a message."""
 
+import textwrap
 from collections.abc import Collection, Iterable
 from itertools import groupby, islice
 
@@ -27,3 +28,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
         numbers = [str(rank) for _, rank in run]
         parts += numbers if len(numbers) < 3 else [f"{numbers[0]}-{numbers[-1]}"]
     return f"{plural(len(ordered), 'rank')} {listed(parts, 16)}"
+
+
+def beside(label: str, text: str, width: int) -> str:
+    """``text``, wrapped in a column to the right of ``label``. No flag or path is broken."""
+    wrapper = textwrap.TextWrapper(width, break_long_words=False, break_on_hyphens=False)
+    wrapper.initial_indent, wrapper.subsequent_indent = label, " " * len(label)
+    return wrapper.fill(text)

@@ -2,10 +2,9 @@
 
 import json
 import re
-import textwrap
 from dataclasses import asdict, dataclass, field
 
-from everyrank.common.wording import name_ranks
+from everyrank.common.wording import beside, name_ranks
 from everyrank.diagnose.index import Entry
 
 _SHOWN = 8
@@ -107,11 +106,4 @@ class Diagnosis:
 
 
 def _labelled(label: str, text: str) -> str:
-    return textwrap.fill(
-        text,
-        80,
-        initial_indent=f"{label + ':':11}",
-        subsequent_indent=" " * 11,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    return beside(f"{label + ':':11}", text, 80)

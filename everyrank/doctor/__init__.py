@@ -54,13 +54,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         metavar="S",
         help="seconds that each stage may take (default: %(default)g)",
     )
-    add(
-        "--device",
-        choices=["auto", "cpu", "cuda"],
-        type=str.lower,
-        default="auto",
-        help="auto uses GPUs if there are any; cuda fails without them",
-    )
+    flags.add_device(parser, "auto uses GPUs if there are any; cuda fails without them")
     add(
         "--nproc",
         type=flags.number(int, 1, 64),

@@ -1,12 +1,11 @@
 """Findings, and the report that they make up, as text or JSON."""
 
 import json
-import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from everyrank.common.wording import counted
+from everyrank.common.wording import beside, counted
 
 CHECKS = (
     "start",
@@ -116,18 +115,11 @@ class Report:
         voice = "" if self.agreed else f", as rank {self.rank} saw it"
         lines = [f"doctor: {counted(self.world_size, 'rank')}{where} ({self.launcher}){voice}"]
         for finding in self.all_findings():
-            lines += _wrap(f"{_LABELS[finding.status]:6}{finding.check:13}", finding.message)
+            lines.append(_wrap(f"{_LABELS[finding.status]:6}{finding.check:13}", finding.message))
             if finding.fix:
-                lines += _wrap(f"{'Fix: ':>24}", finding.fix)
+                lines.append(_wrap(f"{'Fix: ':>24}", finding.fix))
         return "\n".join([*lines, f"{self.verdict()} It took {self.seconds:g} s."])
 
 
-def _wrap(head: str, text: str) -> list[str]:
-    return textwrap.wrap(
-        "".join(c if c.isprintable() else " " for c in text),
-        100,
-        initial_indent=head,
-        subsequent_indent=" " * len(head),
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+def _wrap(head: str, text: str) -> str:
+    return beside(head, "".join(c if c.isprintable() else " " for c in text), 100)
