@@ -33,11 +33,7 @@ def main(argv: list[str]) -> int:
     except BadInput as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         return error.status
-    try:
-        return _examine(job, args.json)
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr, flush=True)
-        return 130
+    return _examine(job, args.json)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
