@@ -4,18 +4,17 @@ It hides the GPUs and blocks signals, so it is not the one that ``multiprocessin
 caller's own processes.
 """
 
-import functools
 import multiprocessing
 import os
 import signal
 import sys
 import tempfile
 import types
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from multiprocessing import util
+from multiprocessing import forkserver, resource_tracker, util
 from threading import current_thread, main_thread
-from typing import Any
 
 #: Forking is unsafe on macOS, and absent on Windows.
 CAN_FORK = sys.platform == "linux"
@@ -25,18 +24,12 @@ STOP_SIGNALS = () if sys.platform == "win32" else (signal.SIGTERM, signal.SIGUSR
 NO_GPUS = {"CUDA_VISIBLE_DEVICES": "-1"}
 # By default, glibc returns each step's tensors to the system, and the next step faults them in.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+_servers = defaultdict[tuple[int, str | None], forkserver.ForkServer](forkserver.ForkServer)
 
 
-def _server(number: int) -> Any:
+def _server(number: int) -> forkserver.ForkServer:
     """Ranks on simulated GPUs need a server that was started with the simulator's library."""
-    return _server_for(number, os.environ.get("EVERYRANK_SIMULATOR_HOLLOW"))
-
-
-@functools.cache
-def _server_for(number: int, simulator_mode: str | None) -> Any:
-    from multiprocessing import forkserver
-
-    return forkserver.ForkServer()
+    return _servers[number, os.environ.get("EVERYRANK_SIMULATOR_HOLLOW")]
 
 
 def ensure_running(number: int = 0) -> None:
@@ -44,8 +37,6 @@ def ensure_running(number: int = 0) -> None:
 
     The children of one server share its hash seed. Each ``number`` is another server.
     """
-    from multiprocessing import resource_tracker
-
     keep_socket_paths_short()
     extras = ["torchvision"] if "torchvision" in sys.modules else []
     _server(number).set_forkserver_preload(["everyrank.launch.preload", *extras])
@@ -91,12 +82,9 @@ def starting(number: int = 0) -> Iterator[None]:
         sys.modules["__main__"] = types.ModuleType("__main__")
         method = multiprocessing.get_start_method(allow_none=True)  # a start would settle it
         restore.callback(multiprocessing.set_start_method, method, force=True)
-        if CAN_FORK:
-            from multiprocessing import forkserver
-
-            name = "connect_to_new_process"
-            restore.callback(setattr, forkserver, name, getattr(forkserver, name))
-            setattr(forkserver, name, _server(number).connect_to_new_process)
+        name = "connect_to_new_process"
+        restore.callback(setattr, forkserver, name, getattr(forkserver, name))
+        setattr(forkserver, name, _server(number).connect_to_new_process)
         yield
 
 
