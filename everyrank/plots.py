@@ -1,6 +1,5 @@
 """One look for every figure and diagram, with one colour for each rank."""
 
-from pathlib import Path
 from typing import Any
 
 import matplotlib
@@ -54,10 +53,6 @@ def subplots(rows: int = 1, height: float = 3.2, **options: Any) -> tuple[Figure
     matplotlib.rcParams.update(_STYLE)
     figure = Figure(figsize=(6, height), layout="constrained")
     return figure, figure.subplots(rows, **options)
-
-
-def save(figure: Figure, path: Path) -> None:
-    figure.savefig(path, metadata={"Date": None})
 
 
 def plain(text: str) -> str:

@@ -169,9 +169,7 @@ def files_in(folder: Path) -> list[Path]:
 def programs(root: Path = ROOT) -> list[Program]:
     """Every program folder, in reading order."""
     folders = [path for gallery in GALLERIES for path in sorted(root.glob(f"{gallery}/*/"))]
-    found = [
-        Program(p) for p in folders if p.is_dir() and p.name not in _NOT_SOURCE and files_in(p)
-    ]
+    found = [Program(path) for path in folders if path.name not in _NOT_SOURCE and files_in(path)]
     return sorted(found, key=lambda p: ORDER.index(p.name) if p.name in ORDER else len(ORDER))
 
 

@@ -62,17 +62,15 @@ def _old_driver(version: int) -> Obstacle:
 
 
 def _missing_kernels(index: int) -> Obstacle | None:
-    if not torch.version.cuda:  # ROCm names its architectures in another way
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not built:  # ROCm names its architectures in another way
         return None
     capability = torch.cuda.get_device_capability(index)
-    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
     for kind, major, minor in built:
         # Machine code runs on later GPUs of its major version, and PTX on any later GPU.
         later = capability >= (int(major), int(minor))
         if later and (kind == "compute" or capability[0] == int(major)):
             return None
-    if not built:
-        return None
     cause = (
         f"this torch has no kernels for GPU {index}, {torch.cuda.get_device_name(index)}, "
         f"whose compute capability is {capability[0]}.{capability[1]}"

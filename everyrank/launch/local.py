@@ -24,7 +24,7 @@ from everyrank.errors import RankFailure, Stopped, printable
 from everyrank.launch import devices, server, store
 from everyrank.launch import rank as rank_side
 from everyrank.launch.blame import Died, Outcome, blame, is_at_fault
-from everyrank.launch.rank import Raised, Returned, Stuck, Unlogged
+from everyrank.launch.rank import Raised, Returned, Stuck
 from everyrank.launch.waiting import Waited, timeout_line
 
 #: Seconds in which, after one rank fails, those that waited with it fail too.
@@ -82,8 +82,8 @@ class _Rank:
     def poll(self) -> Outcome | None:
         alive = self.process.is_alive()
         while self.outcome is None and (report := self._receive()):
-            if isinstance(report, Unlogged):
-                for line in report.text.expandtabs().splitlines():
+            if isinstance(report, str):
+                for line in report.expandtabs().splitlines():
                     print(f"[rank {self.rank}] {printable(line)}", flush=True)
             else:
                 self.outcome = report
@@ -91,7 +91,7 @@ class _Rank:
             self.outcome = Died(self.process.exitcode, self.output())
         return self.outcome
 
-    def _receive(self) -> Outcome | Unlogged | None:
+    def _receive(self) -> Outcome | str | None:
         with suppress(EOFError, OSError):
             if self.reports.poll():
                 return self.reports.recv()

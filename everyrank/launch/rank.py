@@ -43,13 +43,6 @@ class Stuck:
     trace: str
 
 
-@dataclass(frozen=True)
-class Unlogged:
-    """Output for the launcher to print, which is in no log."""
-
-    text: str
-
-
 #: To the launcher. It is ``None`` in a process that our launcher did not start.
 _reports: Connection | None = None
 _sending = threading.Lock()
@@ -59,7 +52,8 @@ def has_our_launcher() -> bool:
     return _reports is not None
 
 
-def _report(message: Returned | Raised | Stuck | Unlogged) -> None:
+def _report(message: Returned | Raised | Stuck | str) -> None:
+    """Text is output for the launcher to print, which is in no log."""
     assert _reports
     with _sending:
         _reports.send(message)
@@ -92,7 +86,7 @@ def unlogged() -> Iterator[None]:
         spool.seek(0)
         if printed := spool.read():
             spool.truncate(0)
-            _report(Unlogged(printed.decode(errors="replace")))
+            _report(printed.decode(errors="replace"))
 
 
 def _point_output_at(descriptor: int) -> None:

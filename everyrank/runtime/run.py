@@ -213,15 +213,13 @@ class Run:
         ``alt`` describes it for a reader who cannot see it. If someone else's file has that name,
         the figure's gets a number.
         """
-        from everyrank import plots
-
         numbered = (f"{name}-{number}.svg" for number in itertools.count(2))
         file = next(filter(self.files.is_free, itertools.chain([f"{name}.svg"], numbered)))
         self._figures.append({"file": file, "alt": alt})
         self._save("running")
         if environ.rank() == 0:
             self.files.claim([file])
-            plots.save(figure, self.out / file)
+            figure.savefig(self.out / file, metadata={"Date": None})
         if cells.notebook_shell():
             from IPython.display import SVG, display
 

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file, save_file
 
-from everyrank import BadInput, catalog, plots
+from everyrank import BadInput, catalog
 from everyrank.models import ConvNet
 from tests import harness, processes
 from tests.data.saving import picture, save
@@ -122,7 +122,7 @@ def test_predictions_replace_only_their_own_unedited_file(tmp_path):
 def test_a_class_with_a_control_character_leaves_the_figure_readable(tmp_path):
     labels = torch.tensor([0, 1])
     figure = harness.sibling(NAME, "report").confusion(labels, labels, ["a\x1b[2J", "b"])
-    plots.save(figure, tmp_path / "a.svg")
+    figure.savefig(tmp_path / "a.svg")
     assert b"\x1b" not in (tmp_path / "a.svg").read_bytes()
 
 
