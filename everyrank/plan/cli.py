@@ -123,8 +123,6 @@ def main(argv: list[str]) -> int:
         print(json.dumps(found, indent=2))
     elif "layouts" not in found:
         print(text.render_state(found))
-    elif flags.all:
-        print(text.render(found, top=len(found["layouts"]), commands=len(found["layouts"])))
     else:
-        print(text.render(found, top=5, commands=1))
+        print(text.render(found, flags.all))
     return 0 if found.get("layouts") or found.get("state_fits") else 1

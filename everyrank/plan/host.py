@@ -3,7 +3,7 @@
 import math
 
 from everyrank.plan.footprint import frozen_tensors, state, tower_bytes
-from everyrank.plan.shapes import Job, Layout, numel
+from everyrank.plan.shapes import Cluster, Job, Layout, numel
 
 
 def loading_bytes(block: int, matrix: int) -> int:
@@ -14,14 +14,14 @@ def loading_bytes(block: int, matrix: int) -> int:
     return 4 * max(2 * block, matrix)
 
 
-def host_bytes(job: Job, layout: Layout) -> float:
-    """For one rank. ``language_model`` has no weights to load, and offloads nothing."""
+def host_bytes_per_node(job: Job, layout: Layout, cluster: Cluster) -> float:
+    """``language_model`` has no weights to load, and offloads nothing."""
     if job.trainer != "finetune":
         return 0
-    model = job.model
+    model, ranks = job.model, cluster.gpus_per_node
     loading = loading_bytes(numel(model.block()), model.vocabulary * model.width)
     if not job.offload:
-        return loading
+        return ranks * loading
 
     def pinned(block: list[float], root: list[float]) -> float:
         """PyTorch rounds each tensor in pinned memory up to a power of two."""
@@ -32,4 +32,4 @@ def host_bytes(job: Job, layout: Layout) -> float:
     trained = ([4.0 * numel([shape], layout.fsdp) for shape in part] for part in job.trained())
     weights_and_gradients = 2 * pinned(*trained)
     frozen = pinned(*frozen_tensors(job, layout)) + tower_bytes(job, layout)
-    return loading + weights_and_gradients + frozen + state(job, layout).optimizer
+    return ranks * (loading + weights_and_gradients + frozen + state(job, layout).optimizer)

@@ -7,6 +7,7 @@ from everyrank.errors import BadInput
 from everyrank.plan import search
 from everyrank.plan.commands import command, unsupported_features
 from everyrank.plan.footprint import memory, state
+from everyrank.plan.host import host_bytes_per_node
 from everyrank.plan.remedies import remedies
 from everyrank.plan.shapes import Cluster, Job, Layout
 from everyrank.plan.state import zero_stages
@@ -71,7 +72,7 @@ def _row(job: Job, layout: Layout, cluster: Cluster) -> dict[str, Any]:
         "passes": layout.passes(job),
         "memory_bytes": _parts(memory(resolved, layout)),
         "offloaded_bytes_per_node": offloaded * cluster.gpus_per_node,
-        "host_bytes_per_node": search.host_bytes_per_node(job, layout, cluster),
+        "host_bytes_per_node": host_bytes_per_node(job, layout, cluster),
         "sent_bytes": _parts(traffic(resolved, layout)),
         "estimated_seconds": _parts(time),
         "estimated_tokens_per_second": job.batch * job.context / time.total,

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from everyrank.flags import divisors
 from everyrank.plan.footprint import memory
-from everyrank.plan.host import host_bytes
+from everyrank.plan.host import host_bytes_per_node
 from everyrank.plan.shapes import Cluster, Job, Layout
 from everyrank.plan.tables import GPUS
 from everyrank.plan.timing import seconds
@@ -42,10 +42,6 @@ def _fewest_passes(job: Job, mesh: Layout, room: float) -> Layout | None:
     if not largest:
         return None
     return replace(mesh, micro_batch=math.ceil(batch / math.ceil(batch / largest)))
-
-
-def host_bytes_per_node(job: Job, layout: Layout, cluster: Cluster) -> float:
-    return host_bytes(job, layout) * cluster.gpus_per_node
 
 
 def layouts(job: Job, cluster: Cluster) -> list[Layout]:

@@ -55,7 +55,8 @@ def _wrapped(command: str) -> str:
     return " \\\n".join(lines)
 
 
-def _fitting(report: dict[str, Any], top: int, commands: int) -> list[str]:
+def _fitting(report: dict[str, Any], show_all: bool) -> list[str]:
+    top, commands = (None, None) if show_all else (5, 1)
     rows, cluster = report["layouts"][:top], report["cluster"]
     lines = [f"Layouts that fit, best first ({len(rows)} of {len(report['layouts'])}):", ""]
     lines += [*_speed(rows), "", "accum is the number of gradient accumulation steps."]
@@ -140,7 +141,7 @@ def _heading(first: str, report: dict[str, Any], with_host: bool) -> list[str]:
     return [*map(_fill, paragraphs), ""]
 
 
-def render(report: dict[str, Any], top: int, commands: int) -> str:
+def render(report: dict[str, Any], show_all: bool) -> str:
     job = report["job"] | report["finetuning"]
     task = "Fine-tuning" if report["trainer"] == "finetune" else "Pretraining"
     adapters = f" and {report['trained_parameters']:,} in adapters" if job["lora"] else ""
@@ -149,7 +150,7 @@ def render(report: dict[str, Any], top: int, commands: int) -> str:
         f"{job['batch']:,} × {job['context']:,} tokens a step, {_settings(job)}"
     )
     heading = _heading(first, report, with_host=bool(job["offload"] or report["host_bytes_needed"]))
-    body = _fitting(report, top, commands) if report["layouts"] else _nothing_fits(report)
+    body = _fitting(report, show_all) if report["layouts"] else _nothing_fits(report)
     return "\n".join(heading + body)
 
 
