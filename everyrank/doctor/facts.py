@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from everyrank.doctor import network
 from everyrank.doctor.jobs import RankInfo
-from everyrank.launch import cuda_builds
+from everyrank.launch import cuda_builds, devices
 
 #: Variables that change what goes over the wire, so that ranks which differ may hang.
 MUST_AGREE = ("NCCL_ALGO", "NCCL_PROTO", "NCCL_NET", "NCCL_IB_DISABLE", "TORCH_DISTRIBUTED_DEBUG")
@@ -33,7 +33,7 @@ def gather(job: RankInfo) -> dict[str, Any]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "variables": {name: os.environ[name] for name in MUST_AGREE if name in os.environ},
-        "cores": _cores(),
+        "cores": devices.core_numbers(),
         "shm_bytes": _free_shared_memory(),
         "open_files": _open_files(),
         "asked_device": job.device,
@@ -49,12 +49,6 @@ def _node() -> str:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}/{Path('/proc/self/ns/net').stat().st_ino}"
     return socket.gethostname()
-
-
-def _cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
 
 
 def _free_shared_memory() -> int | None:

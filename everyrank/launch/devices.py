@@ -76,16 +76,15 @@ def nccl_sharing_variables(rank: int) -> dict[str, str]:
     return {"NCCL_HOSTID": f"everyrank-rank-{rank}", "NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
 
 
-def of_this_rank(device_type: str) -> torch.device:
-    if device_type == "cpu":
-        return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+def core_numbers() -> list[int]:
+    """Of the CPU cores that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
 
 
 def cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return len(core_numbers())
 
 
 def describe(device_type: str) -> str:

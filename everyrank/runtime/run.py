@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import json
+import os
 import platform
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -87,7 +88,9 @@ class Run:
     @property
     def device(self) -> torch.device:
         """The calling rank's device: the CPU, or the GPU that ``LOCAL_RANK`` picks."""
-        return devices.of_this_rank(self.device_type)
+        if self.device_type == "cpu":
+            return torch.device("cpu")
+        return torch.device("cuda", int(os.getenv("LOCAL_RANK", "0")) % torch.cuda.device_count())
 
     @cached_property
     def files(self) -> OwnFiles:
