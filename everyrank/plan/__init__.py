@@ -1,7 +1,6 @@
 """``everyrank plan``: which layouts fit on your GPUs, from arithmetic. That needs no torch."""
 
 from everyrank.plan.cli import main
-from everyrank.plan.config import read_config
 from everyrank.plan.footprint import Memory, memory
 from everyrank.plan.report import plan
 from everyrank.plan.shapes import Cluster, Job, Layout, Model, cluster, preset
@@ -20,7 +19,6 @@ __all__ = [
     "memory",
     "plan",
     "preset",
-    "read_config",
     "seconds",
     "traffic",
 ]

@@ -17,7 +17,7 @@ from everyrank import BadInput, catalog, flags, plan
 from everyrank.gpus.speed import constants_of
 from everyrank.models import Llama
 from everyrank.plan import Layout, search, shapes
-from everyrank.plan.config import from_config
+from everyrank.plan.config import from_config, read_config
 from everyrank.plan.tables import ASSUMPTIONS, FAMILIES, GPUS, LIMITS, MODELS, PRESETS
 from tests import harness
 from tests.plan import samples
@@ -317,13 +317,13 @@ def test_the_text_says_what_would_fit_and_why_there_is_no_command(capsys, tmp_pa
 def test_a_config_as_windows_saves_it(encoding, tmp_path):
     path = tmp_path / "my model.JSON"
     path.write_text(json.dumps(samples.LLAMA3, indent=2), encoding=encoding, newline="\r\n")
-    assert plan.read_config(path) == from_config(samples.LLAMA3)
+    assert read_config(path) == from_config(samples.LLAMA3)
 
 
 @pytest.mark.parametrize(("config", "words"), samples.REFUSED)
 def test_a_bad_config_is_refused_with_its_cause(config, words, tmp_path):
     with pytest.raises(BadInput, match=re.escape(words)):
-        plan.read_config(Path(samples.argv({"model": config}, tmp_path)[0]))
+        read_config(Path(samples.argv({"model": config}, tmp_path)[0]))
 
 
 @pytest.mark.parametrize(
