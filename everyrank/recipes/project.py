@@ -1,7 +1,6 @@
 """Which of a project's files a job gets, and which of those that it names stay behind."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,6 @@ from everyrank.recipes.modules import Modules
 from everyrank.recipes.selection import Selection
 
 REQUIREMENTS = "requirements.txt"
-_ANOTHER_FILE = re.compile(r"(?:-r\s*|--requirement[ =]\s*)(?!\w+://)(\S+)")
-_THE_PROJECT = re.compile(r"((-e|--editable)[ =]?\s*)?\./?(\[.*\])?")
-_LOCAL = re.compile(r"((-e|--editable)[ =]?\s*)?\.\.?/|(-c|--constraint[ =])\s*(?!\w+://)\S")
 
 
 @dataclass(frozen=True)
@@ -114,26 +110,3 @@ def _worth_listing(selection: Selection) -> list[Path]:
         and not (reason == kinds.UNNAMED and selection.holds_shipped_files(path))
     }
     return sorted(p for p in paths if p in selection.needed or paths.isdisjoint(p.parents))
-
-
-def read_requirements(file: Path, read_by: tuple[Path, ...] = ()) -> list[str]:
-    """With the lines of each ``-r FILE``, and without ``-e .``: the project's code is shipped."""
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise BadInput(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise BadInput(f"cannot read {file}: {error.strerror}") from None
-    lines, read_by = [], (*read_by, file.resolve())
-    for line in text.splitlines():
-        line = re.sub(r"(^|\s)#.*", "", line).strip()
-        if other := _ANOTHER_FILE.fullmatch(line):
-            if (path := file.parent / other[1]).resolve() not in read_by:
-                lines += read_requirements(path, read_by)
-        elif _THE_PROJECT.fullmatch(line) or not line:
-            continue
-        elif _LOCAL.match(line):
-            raise BadInput(f"{file} has {line!r}, a path that the cluster would not have.")
-        else:
-            lines.append(line)
-    return lines

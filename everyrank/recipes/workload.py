@@ -14,8 +14,8 @@ from typing import Any
 
 from everyrank import catalog
 from everyrank.errors import BadInput
-from everyrank.recipes import modules, named
-from everyrank.recipes.project import Project, gather, read_requirements
+from everyrank.recipes import modules, named, requirements
+from everyrank.recipes.project import Project, gather
 from everyrank.training import Config, Settings
 
 _LOCAL_FILE = (".json", ".pt", ".pth", ".py", ".safetensors")
@@ -140,7 +140,7 @@ class Workload:
     def requirements(self, config: Config | None) -> str:
         """What the job needs installed: its ``requirements.txt``, and what its flags ask for."""
         own = self.project.requirements
-        lines = [*(read_requirements(own) if own else []), *(config.packages if config else [])]
+        lines = [*(requirements.lines_of(own) if own else []), *(config.packages if config else [])]
         return "".join(f"{line}\n" for line in lines)
 
     def has_preset(self, name: str) -> bool:

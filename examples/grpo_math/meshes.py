@@ -18,6 +18,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import models
 from engine import Model
 from everyrank.huggingface import sharding
+from everyrank.training.transfers import local_shard
 
 #: The families whose modules have the names below, so that tensor parallelism can split them.
 SPLITTABLE = ("llama", "qwen2")
@@ -129,12 +130,8 @@ def stream(
         # A parameter that TP does not split is on every TP rank, and only the first sends it.
         if name in parameters and (tp_dim is not None or tp_rank == 0):
             tp_part = whole if tp_dim is None else whole.chunk(layout.trainer_tp, tp_dim)[tp_rank]
-            shard = local(parameters[name]).detach()
+            shard = local_shard(parameters[name]).detach()
             first_row = fsdp_rank * math.ceil(len(tp_part) / layout.fsdp)
             tp_part[first_row : first_row + len(shard)] = shard
         dist.all_reduce(whole)  # each element comes from one rank, and is zero on the others
         yield name, whole
-
-
-def local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -11,6 +11,8 @@ from torch import nn
 import meshes
 import models
 from everyrank import Run, plots
+from everyrank.data.summary import shortened, shown
+from everyrank.training.transfers import local_shard
 from rollouts import PHASES
 from tasks import Task
 from torch_engine import TorchEngine
@@ -28,7 +30,7 @@ def holdings(
     """The parameters on this rank, and how many a trainer would have if all were split evenly."""
 
     def count(model: nn.Module | None) -> int:
-        return sum(meshes.local(p).numel() for p in model.parameters()) if model else 0
+        return sum(local_shard(p).numel() for p in model.parameters()) if model else 0
 
     copies = {name: 1 if meshes.split_dim(name) is None else layout.trainer_tp for name in shapes}
     even_shard = sum(shape.numel() / copies[name] for name, shape in shapes.items()) / layout.fsdp
@@ -57,15 +59,10 @@ def summary(
             f"{name:<14}{run.metrics[f'{name}_before']:>8.1%} {run.metrics[f'{name}_after']:>8.1%}"
         )
     for task, *groups in list(zip(held_out, *ranks[0]["greedy"], strict=False))[:2]:
-        print(f"\n{_one_line(task.question)}  (answer: {_one_line(task.answer, 15)})")
+        question, answer = shortened(task.question, 70), shortened(task.answer, 16)
+        print("\n" + shown(f"{question}  (answer: {answer})"))
         for when, (episode,) in zip(("before", "after"), groups, strict=True):
-            print(f"  {when:<7} {_one_line(tokenizer.decode(episode.tokens))}")
-
-
-def _one_line(text: str, most: int = 70) -> str:
-    """A model can write control characters, which a terminal would obey."""
-    text = "".join(c if c.isprintable() else " " for c in text)
-    return text if len(text) <= most else f"{text[: most // 2 - 1]}…{text[-most // 2 :]}"
+            print(shown(f"  {when:<7} {shortened(tokenizer.decode(episode.tokens), 70)}"))
 
 
 def curves(run: Run, log: Sequence[dict[str, Any]]) -> Figure:

@@ -295,7 +295,7 @@ def test_resharding_allocates_one_full_tensor_and_puts_every_part_in_place(page,
             def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
                 result = operation(*args, **kwargs or {})
                 if isinstance(result, torch.Tensor):
-                    seen.append(meshes.local(result))  # kept, so that no address is used twice
+                    seen.append(meshes.local_shard(result))  # kept, so that no address is used twice
                 return result
 
         torch.distributed.init_process_group("gloo")
@@ -318,7 +318,7 @@ def test_resharding_allocates_one_full_tensor_and_puts_every_part_in_place(page,
                 held.append(part)
         made = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in seen}
         for parameter in held:
-            made.pop(meshes.local(parameter).untyped_storage().data_ptr(), None)
+            made.pop(meshes.local_shard(parameter).untyped_storage().data_ptr(), None)
         return sum(made.values()) / max(p.nbytes for p in whole.parameters())
 
     with harness.inside(catalog.find(NAME)):
