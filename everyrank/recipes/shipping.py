@@ -52,8 +52,8 @@ def ship(
         raise BadInput(
             f"{code_folder} is rewritten for each job, and holds your code. Change --out."
         )
-    sources = [*workload.project.files.values(), workload.project.requirements]
-    variables.refuse_secrets_in(run.flags, [file for file in sources if file])
+    sources = list(workload.project.files.values())
+    variables.refuse_secrets_in(run.flags, sources, workload.requirements(None))
     code = {f"{program}/{name}": file for name, file in project.files.items()} if project else {}
     contents = {**code, **files, JOB_NOTE: note.render(summary, program, project, steps)}
     contents = {str(PurePosixPath(job, name)): content for name, content in contents.items()}

@@ -43,7 +43,7 @@ def _unless_set_by_launcher(name: str) -> str:
     return name
 
 
-def refuse_secrets_in(flags: argparse.Namespace, files: Sequence[Path]) -> None:
+def refuse_secrets_in(flags: argparse.Namespace, files: Sequence[Path], requirements: str) -> None:
     """If this shell has a secret's value, see that the job's flags and files do not."""
     words = [*flags.arguments, *dict(flags.env).values()]
     for name in flags.secret:
@@ -51,6 +51,8 @@ def refuse_secrets_in(flags: argparse.Namespace, files: Sequence[Path]) -> None:
             continue
         places: list[object] = ["the flags"] if any(value in word for word in words) else []
         places += [file for file in files if os.fsencode(value) in file.read_bytes()]
+        if value in requirements:
+            places.append("requirements.txt, or a file that it names")
         if places:
             raise BadInput(
                 f"the value of --secret {name} is in {places[0]}. Take it out, and have your code "

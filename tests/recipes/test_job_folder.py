@@ -121,6 +121,16 @@ def test_a_secret_that_would_be_written_is_refused_and_not_repeated(
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize("file", ["requirements.txt", "private.txt"])
+def test_a_secret_in_any_file_of_requirements_is_refused(file, tmp_path, monkeypatch):
+    monkeypatch.setenv("INDEX_TOKEN", TOKEN)
+    files = {"t.py": "", "requirements.txt": "-r private.txt"}
+    script = project(tmp_path, files | {file: f"--index-url https://{TOKEN}@example.org/simple"})
+    with pytest.raises(BadInput, match=r"INDEX_TOKEN is in .*requirements\.txt"):
+        harness.run("slurm", tmp_path / "out", "--script", script, "--secret", "INDEX_TOKEN")
+    assert not (tmp_path / "out").exists()
+
+
 @pytest.mark.parametrize("name", ["hyperpod_slinky", "kuberay", "sagemaker"])
 def test_a_configs_path_on_this_machine_is_refused_for_a_cloud(name, tmp_path):
     script = project(tmp_path, {"t.py": "", "c/a.yaml": ""})
