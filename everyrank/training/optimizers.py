@@ -116,10 +116,10 @@ def _muon_step(p: Any, momentum: Tensor, group: dict[str, Any]) -> None:
     momentum.lerp_(p.grad, 1 - group["momentum"])
     direction = p.grad.lerp(momentum, group["momentum"])  # Nesterov's look ahead
     if isinstance(p, DTensor):  # every shard of the step depends on the whole matrix
-        step = _orthogonal(direction.full_tensor())
+        direction = direction.full_tensor()
+    step = _orthogonal(direction.flatten(1)).reshape(p.shape)
+    if isinstance(p, DTensor):
         step = distribute_tensor(step, p.device_mesh, p.placements, src_data_rank=None)
-    else:
-        step = _orthogonal(direction.flatten(1)).reshape(p.shape)
     size = 0.2 * max(len(p), p.numel() // len(p)) ** 0.5
     p.mul_(1 - group["lr"] * group["weight_decay"]).add_(step, alpha=-group["lr"] * size)
 

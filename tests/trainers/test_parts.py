@@ -8,7 +8,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
+import everyrank
 from everyrank import training
 from tests import harness
 
@@ -38,6 +40,22 @@ def test_the_schedule():
     config = Namespace(lr=4.0, warmup=2, decay=0.5, steps=8)
     rates = [training.learning_rate(config, step) for step in range(1, 9)]
     assert rates == [2, 4, 4, 4, 4, 3, 2, 1]
+
+
+def test_muon_gives_a_sharded_stack_of_experts_the_step_of_a_whole_one(tmp_path):
+    def difference():
+        torch.distributed.init_process_group("gloo")
+        torch.manual_seed(0)
+        mesh, gradient = init_device_mesh("cpu", (2,)), torch.randn(4, 6, 8)
+        whole = torch.nn.Parameter(torch.zeros_like(gradient))
+        sharded = torch.nn.Parameter(distribute_tensor(whole.detach().clone(), mesh, [Shard(0)]))
+        whole.grad, sharded.grad = gradient, distribute_tensor(gradient, mesh, [Shard(0)])
+        group = {"params": [whole, sharded], "muon": True, "weight_decay": 0}
+        training.Muon([group], lr=0.1, momentum=0.9).step()
+        return ((sharded.full_tensor() - whole).norm() / whole.norm()).item()
+
+    run = everyrank.start("test", argv=["--device", "cpu", "--out", str(tmp_path)])
+    assert max(run.launch(difference)) < 1e-6
 
 
 @pytest.mark.parametrize("matrix", [(16, 8), (8, 64)])
