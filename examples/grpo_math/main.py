@@ -415,9 +415,11 @@ def loop(
             metrics |= evaluate(experiment, rollouts, "val_{}", sampled=False)[0]
         steps.finish(torch.tensor(metrics.pop("loss")), **metrics)
 
+    missing_tensors = 0
     if policy:
         files = None if experiment.base.tiny else pretrained.Files(experiment.base.source)
-        export.write(experiment.describe_export(), policy, files, checkpoints.exporting())
+        description, staging = experiment.describe_export(), checkpoints.exporting()
+        missing_tensors = export.write(description, policy, files, staging)
     after, greedy_after = evaluate(experiment, rollouts, "{}_after")
     # No step follows the last update, so these samples compare the engine with the trainer.
     stats, no_advantages = TokenStats(), torch.zeros(len(greedy_after))
@@ -430,6 +432,7 @@ def loop(
         "greedy": (greedy_before, greedy_after),
         "gap": gather_stats(rollouts, stats, greedy_after)["engine_gap"],
         "proof": proof,
+        "missing_tensors": missing_tensors,
         # Only rank 0's node is sure to have the log.
         "log": list(training.read_metrics(run.out)) if dist.get_rank() == 0 else [],
     }
@@ -558,6 +561,8 @@ def prove(experiment: Experiment, ranks: list[dict[str, Any]]) -> None:
     run.check("the engine matches the trainer after each update", worst, at_most=config.max_gap)
     excess = max(rank["trainer"] / rank["even_shard"] for rank in ranks)
     run.check("a trainer's weights over its fair share", excess, at_most=1.25)
+    if not experiment.base.tiny:
+        run.check(export.IS_WHOLE, result["missing_tensors"], equals=0)
     if config.prove:
         exported, apart = models.load(replace(experiment.base, folder=run.out)), []
         with torch.no_grad():

@@ -8,6 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from everyrank import BadInput
+from everyrank.huggingface import export
+from tests import harness
 from tests.finetune.models import weights as tensors_in
 from tests.grpo.runs import own_problems, random_model, train
 
@@ -90,6 +92,16 @@ def test_every_tensor_and_small_file_of_the_source_is_in_the_export(write, tmp_p
             assert not (out / path.name).exists()
         elif not path.name.startswith("model"):
             assert (out / path.name).read_bytes() == path.read_bytes()
+
+
+@FULL
+def test_an_export_that_leaves_tensors_out_fails_its_check(tmp_path):
+    cut = "    export._under_the_sources_names = lambda _, blocks: next(blocks).items()\n"
+    line = "    missing_tensors = 0\n"
+    flags = ("--model", random_model(tmp_path / "model", "llama"), *own_problems(tmp_path), *SHORT)
+    broken = harness.Break("", line, cut + line, fails=())
+    harness.run("grpo_math", tmp_path / "out", *flags, "--nproc", 1, broken=broken)
+    assert harness.failed_checks(harness.record(tmp_path / "out")) == [export.IS_WHOLE]
 
 
 def test_a_users_file_with_the_name_of_one_of_the_sources_is_not_replaced(tmp_path):
