@@ -241,7 +241,7 @@ check.refuse_mistakes(rayjob, workload)
 if flags.platform != "kind":
     gpu = flags.gpu or manifests.DEFAULT_GPUS[flags.platform]
     recipes.require_fit(workload, given, flags.workers, gpu)
-    recipes.simulate(flags, workload, given, flags.workers, 1, gpu)
+    recipes.simulate(flags, workload, given, flags.workers, 1, gpu)  # each pod is a host to NCCL
 workload.refuse_paths_of_this_machine(flags.mount)
 config = workload.config(given, flags.workers)
 files = manifests.image_files(workload.requirements(config))

@@ -60,6 +60,7 @@ def test_by_itself_at_its_default_size(name, tmp_path):
     assert (record["world_size"], record["shared_gpu"]) == (gpus, False)
 
 
+@FULL
 def test_two_ranks_on_one_gpu(tmp_path):
     """test_gpu_check.py runs every program in this way, and with ``--share-gpus`` if it must."""
     record, output = by_itself("ddp", tmp_path, "--nproc", 2, gpus=1)

@@ -295,7 +295,9 @@ def test_resharding_allocates_one_full_tensor_and_puts_every_part_in_place(page,
             def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
                 result = operation(*args, **kwargs or {})
                 if isinstance(result, torch.Tensor):
-                    seen.append(meshes.local_shard(result))  # kept, so that no address is used twice
+                    seen.append(
+                        meshes.local_shard(result)
+                    )  # kept, so that no address is used twice
                 return result
 
         torch.distributed.init_process_group("gloo")
