@@ -7,6 +7,8 @@ from typing import Any
 _SPECS = files(__name__) / "specs.json"
 #: Each GPU's figures, by its short name. ``specs.json`` gives their units.
 GPUS: dict[str, dict[str, Any]] = json.loads(_SPECS.read_bytes())["gpus"]
+#: How far a simulated peak of memory may be from a real GPU's, as a fraction.
+MEMORY_ERROR = 0.05
 
 
 def identify(device_name: str) -> str | None:

@@ -16,12 +16,10 @@ from typing import Any
 
 from everyrank import catalog
 from everyrank.errors import BadInput
-from everyrank.gpus import GPUS
+from everyrank.gpus import GPUS, MEMORY_ERROR
 from everyrank.recipes.memory import GIB
 from everyrank.recipes.workload import Workload
 
-#: The simulated GPUs get this much more memory, so that a miss within the error is not refused.
-MEMORY_ERROR = 0.05
 _SECONDS_FOR_A_STEP = 120
 _SKIP = "To write the job all the same, add --no-simulate."
 
@@ -47,6 +45,7 @@ def simulate(
         return
     print(f"Simulating the job on {nodes * gpus_per_node:,} × {name}. --no-simulate skips this.")
     cluster = ["--gpu", name, "--gpus", nodes * gpus_per_node, "--gpus-per-node", gpus_per_node]
+    # The GPUs get more memory, so that a miss within the simulator's error is not refused.
     cluster += ["--memory", GPUS[name]["memory"] * (1 + MEMORY_ERROR)]
     print(describe(_report(workload, arguments, cluster, dict(flags.env))))
 

@@ -9,7 +9,7 @@ from typing import Any
 from everyrank.common.wording import counted, listed, name_ranks
 from everyrank.data.summary import shortened
 from everyrank.errors import printable
-from everyrank.gpus import speed
+from everyrank.gpus import MEMORY_ERROR, speed
 from everyrank.plan import Cluster
 from everyrank.simulator.hollow.recording import Place
 from everyrank.tools import guard
@@ -20,8 +20,6 @@ from everyrank.tools.simulate.steps import Step
 from everyrank.tools.simulate.verdicts import Outcome
 
 _LINES_SHOWN = 3
-#: A smaller share of the GPU's memory to spare is within the simulation's error.
-CLOSE = 0.05
 
 
 def gib(nbytes: float) -> str:
@@ -109,7 +107,7 @@ class Report:
         if self.outcome.verdict == "out of memory":
             return f"OUT OF MEMORY: rank {recording.rank} fills its {gib(capacity)} {when}."
         used = memory.peak_reserved + memory.outside_torch
-        is_close = memory.peak_allocated + memory.outside_torch > (1 - CLOSE) * capacity
+        is_close = memory.peak_allocated + memory.outside_torch > (1 - MEMORY_ERROR) * capacity
         warning = " That is too close to be sure." if is_close else ""
         return f"FITS: the fullest GPU uses {gib(used)} of {gib(capacity)}.{warning}"
 
