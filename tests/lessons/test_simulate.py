@@ -49,8 +49,10 @@ def test_the_saved_reports_are_what_the_simulator_says_today(tmp_path):
     live = json.loads((tmp_path / "reports.json").read_bytes())
     assert live.keys() == page.SAVED.keys()
     for key, saved in page.SAVED.items():
-        for name in ("verdict", "peak_reserved_bytes", "seconds_per_step", "bytes_sent"):
-            assert live[key][name] == pytest.approx(saved[name], rel=0.01), (key, name)
+        assert live[key]["verdict"] == saved["verdict"], key
+        for name in ("peak_reserved_bytes", "seconds_per_step", "bytes_sent"):
+            expected = saved[name] and pytest.approx(saved[name], rel=0.01)  # None without a step
+            assert live[key][name] == expected, (key, name)
 
 
 @pytest.mark.full
