@@ -27,6 +27,7 @@ def test_it_takes_the_gpus_and_gives_the_same_verdict(script, edits, found, tmp_
     assert (report["verdict"], report["cause"]) == found, output
 
 
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize(
     ("edits", "found"),
     [

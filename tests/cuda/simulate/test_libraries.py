@@ -56,6 +56,7 @@ trainer.fit(Module(), torch.utils.data.DataLoader(rows, 4))
 
 
 @FULL
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_library_trains_a_model_that_has_only_a_config(name, tmp_path):
     (folder := tmp_path / "model").mkdir()

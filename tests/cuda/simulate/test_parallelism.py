@@ -119,6 +119,7 @@ def test_the_peak_is_within_1_percent_of_the_run_with_true_numbers(wrapper, tmp_
     assert hollow["peak_reserved_bytes"] == pytest.approx(reserved, rel=0.01)
 
 
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize(
     ("name", "flags"),
     [

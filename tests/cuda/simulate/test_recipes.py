@@ -22,7 +22,7 @@ def write_job(folder, source, *flags, name="slurm"):
     harness.write_job(name, folder / "job", *own, *flags)
 
 
-@pytest.mark.rotates(2)
+@pytest.mark.rotates(1)
 @pytest.mark.parametrize("name", JOBS)
 def test_it_prints_the_memory_and_the_time(name, tmp_path, capsys):
     write_job(tmp_path, script(), name=name)
