@@ -12,6 +12,9 @@ from tests.browsing import address, browser, visit  # noqa: F401  (fixtures)
 
 # A shell starts its background jobs deaf to Ctrl-C, and the tests' children would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# So it is with nohup and a hang-up. A handler that does nothing is not inherited.
+if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 # Prepared data goes to a cache of this session's own. Downloads stay where they are.
