@@ -119,7 +119,8 @@ class Tracker:
             weights += [p for group in optimizer.param_groups for p in group["params"]]
             state += [value for slots in optimizer.state.values() for value in slots.values()]
         gradients = [p.grad for p in weights if p is not None and p.is_leaf]
-        for purpose, tensors in zip(PURPOSES, (weights, gradients, state), strict=False):
+        groups: tuple[list[Any], ...] = weights, gradients, state
+        for purpose, tensors in zip(PURPOSES, groups, strict=False):
             for address in _addresses(tensors):
                 if block := self._alive.get(address):
                     block.purpose = purpose
