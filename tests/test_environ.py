@@ -101,6 +101,7 @@ def test_the_doctor_starts_its_own_ranks_in_an_interactive_shell():
     assert (job.launcher, job.world_size) == ("alone", 2)
 
 
+@pytest.mark.full
 def test_a_long_tmpdir_does_no_harm(tmp_path):
     with tempfile.TemporaryDirectory(prefix="job" * 40, dir=tmp_path) as long:
         env = processes.ENV | {"TMPDIR": long}

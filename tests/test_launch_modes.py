@@ -67,6 +67,7 @@ def test_under_torchrun(name, tmp_path):
     assert (record["status"], record["world_size"]) == ("passed", size)
 
 
+@pytest.mark.full
 def test_torchrun_gives_the_same_refusal(tmp_path):
     status, output = processes.torchrun(tmp_path, 1, *command("ddp", "--data", "missing"))
     assert status != 0

@@ -76,8 +76,9 @@ def test_the_lesson_stays_one_file_and_a_copy_has_both(tmp_path):
     assert not copy.is_one_file and copy.minimal is None
 
 
+@FULL
 @pytest.mark.rotates(1)
-@pytest.mark.parametrize("name", [n if n == "ddp" else pytest.param(n, marks=FULL) for n in NAMES])
+@pytest.mark.parametrize("name", NAMES)
 def test_under_torchrun_it_matches_one_process_and_a_second_run_keeps_its_files(name, tmp_path):
     text = scripts.source(name, AS_WRITTEN)
     status, output = scripts.torchrun(text, tmp_path, scripts.fewest_ranks(name))

@@ -310,6 +310,7 @@ def test_a_job_that_is_submitted_again_resumes(cluster, recovered, tmp_path):
     assert runs.logged_steps(out) == STEPS + 5
 
 
+@pytest.mark.full
 @shares_a_cluster
 def test_asking_for_too_much_is_an_error_and_not_an_endless_wait(cluster, tmp_path):
     status, log = cluster.run(entrypoint(tmp_path, "--workers", 3, "--wait", 1))

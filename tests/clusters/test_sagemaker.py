@@ -256,6 +256,7 @@ def failure_of(aws, request, folder):
     return hosts[0]
 
 
+@pytest.mark.full
 def test_smddp_gets_its_image_and_its_absence_here_is_the_failure_reason(aws, tmp_path):
     flags = ("--backend", "smddp", *P4D, "--hosts", 1, "--per-host", 1)
     request = submit(script_job(tmp_path, *flags))

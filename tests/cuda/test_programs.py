@@ -24,7 +24,10 @@ def assert_on_gpus(record, backend="nccl"):
     assert ranks_on_gpus(record) >= 2
 
 
-@pytest.mark.parametrize("name", ON_CUDA)
+# fault_tolerance starts torchrun again and again, for CUDA code that ddp and the template have too.
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[FULL] if n == "fault_tolerance" else []) for n in ON_CUDA]
+)
 def test_with_a_gpu_for_each_rank(name, tmp_path, capfd):
     flags = ("--device", "cuda", "--nproc", FEWEST_RANKS[name], *harness.lesson(name).quick)
     harness.run(name, tmp_path, *flags)

@@ -13,6 +13,7 @@ from tests.diagnose.jobs import found, verdict
 pytestmark = pytest.mark.xdist_group("failed jobs")
 
 
+@pytest.mark.full
 def test_the_rank_that_never_entered_is_named_but_not_for_a_missing_dump(failed, tmp_path):
     report = found(dumps := failed("hang") / "dumps")
     assert (report["id"], report["ranks"]) == ("absent-rank", [1])

@@ -58,6 +58,7 @@ def test_the_export_is_the_best_checkpoint_and_that_is_never_pruned(overfitted):
     assert metrics(out)["val_loss"] < scores[24] - 0.1
 
 
+@pytest.mark.full
 def test_the_last_one_or_any_other_can_be_exported(overfitted, tmp_path):
     first, flags, _ = overfitted
     out = shutil.copytree(first, tmp_path / "out")

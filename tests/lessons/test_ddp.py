@@ -64,6 +64,7 @@ def test_the_local_batches_make_up_the_global_batch(world_size, tmp_path):
     assert torch.equal(torch.stack(parts, dim=1).flatten(0, 1), whole)
 
 
+@pytest.mark.full
 def test_a_seed_gives_the_same_file_twice_and_it_loads_in_the_plain_model(tmp_path):
     for folder in "ab":
         harness.run("ddp", tmp_path / folder, "--steps", 2, "--seed", 7)

@@ -113,7 +113,7 @@ def page(tmp_path_factory, problems):
 @pytest.mark.parametrize(
     "mesh",
     [
-        SPLIT,
+        pytest.param(SPLIT, marks=FULL),
         pytest.param(TOGETHER, marks=FULL),
         pytest.param(("--nproc", 3, "--activation-checkpointing"), marks=FULL),
         pytest.param(("--placement", "split", "--nproc", 5, "--trainer-mesh", "1,2"), marks=FULL),

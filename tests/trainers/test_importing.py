@@ -22,6 +22,7 @@ assert (sys.excepthook, psutil.Process().children()) == (hook, [])
 """
 
 
+@pytest.mark.full
 def test_an_import_reads_no_flag_starts_no_process_and_writes_nothing(tmp_path):
     assert len(TRAINERS) >= 3
     assert processes.python("-c", IMPORT_ALL, *TRAINERS, cwd=tmp_path) == (0, "")

@@ -66,7 +66,7 @@ def alone(tmp_path_factory, text):
     "flags",
     [
         ("--dp", 3, "--micro-batch", 3),  # uneven micro-batches: 3 sequences, then 1
-        ("--tp", 2, "--micro-batch", 4, "--activation-checkpointing"),
+        pytest.param(("--tp", 2, "--micro-batch", 4, "--activation-checkpointing"), marks=FULL),
         pytest.param(("--tp", 4), marks=FULL),
         pytest.param(
             ("--fsdp", 3, "--tp", 2, "--micro-batch", 3, "--activation-checkpointing"), marks=FULL

@@ -103,7 +103,8 @@ def test_a_router_spreads_its_tokens_evenly_over_the_experts_ranks(tmp_path):
     assert "spreads its tokens evenly" in " ".join(report["notes"])
 
 
-@pytest.mark.parametrize("wrapper", ["fsdp", pytest.param("ddp", marks=FULL)])
+@FULL
+@pytest.mark.parametrize("wrapper", ["fsdp", "ddp"])
 def test_the_peak_is_within_1_percent_of_the_run_with_true_numbers(wrapper, tmp_path):
     source = script(LLAMA + WRAPPERS[wrapper], batch="torch.randint(2048, (4, 128)).cuda()")
     source = source.replace("range(10):", "range(3):")
