@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from everyrank import BadInput, huggingface, plan
-from everyrank.huggingface import sharding
+from everyrank.huggingface import lora, sharding
+from everyrank.huggingface.pretrained import Pretrained
 from everyrank.plan.config import Uncovered, from_config
 from everyrank.plan.tables import FAMILIES, FINETUNE, MODELS
 from tests import harness
@@ -64,16 +65,13 @@ def test_a_family_has_the_defaults_and_the_parameters_of_transformers(kind):
     assert ours.eager == (built(sizes).config._attn_implementation == "eager")
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("kind", FAMILIES)
+@pytest.mark.parametrize("kind", nightly(FAMILIES, "llama"))
 def test_the_adapters_are_those_that_finetune_adds(kind):
-    page, description = (
-        harness.sibling("finetune", "main"),
-        samples.config(kind, 300, 96, 80, 2, 8, 2),
-    )
+    settings = harness.sibling("finetune", "settings")
+    description = samples.config(kind, 300, 96, 80, 2, 8, 2)
     model = built(description | {"pad_token_id": 0})
-    config = page.settings.validate(page.settings.parse(["--lora", "5"]), 1)
-    page.lora.add_adapters(config, page.Pretrained("model", None, model.config), model)
+    config = settings.validate(settings.parse(["--lora", "5"]), 1)
+    lora.add_adapters(config, Pretrained("model", None, model.config), model)
     job = replace(from_config(description), lora=5)
     assert job.trained_parameters == model.num_parameters(only_trainable=True)
 
