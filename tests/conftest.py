@@ -27,6 +27,8 @@ for variable, folder in (
 ):
     os.environ.setdefault(variable, str(_USERS_CACHE / folder))
 os.environ["XDG_CACHE_HOME"] = _CACHE.name
+# Plain scripts import peft, and so bitsandbytes, which on some CPUs would download this kernel.
+os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={_CACHE.name}/none"
 os.environ["EVERYRANK_SIMULATE"] = "0"  # or each run of a recipe would simulate its job
 # In the environment, so that workers which start after midnight agree.
 os.environ.setdefault("DAY", str(date.today().toordinal()))

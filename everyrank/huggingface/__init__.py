@@ -14,6 +14,8 @@ This file finds a model's folder, and imports neither torch nor ``transformers``
 import importlib
 import importlib.util
 import json
+import logging
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -30,10 +32,27 @@ def require(package: str, purpose: str = "a Hugging Face model") -> Any:
     """Import an optional package, or say how to install it."""
     if not importlib.util.find_spec(package):
         raise BadInput(f"{purpose} needs a package: pip install {package}")
+    if package in ("bitsandbytes", "peft"):  # peft would import it too, with its first adapter
+        _import_bitsandbytes_offline()
     module = importlib.import_module(package)
     if package == "transformers":
         module.logging.disable_progress_bar()
     return module
+
+
+def _import_bitsandbytes_offline() -> None:
+    """On some CPUs, importing it would download a kernel from the Hub and run it."""
+    if "bitsandbytes" in sys.modules or not importlib.util.find_spec("bitsandbytes"):
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # that it could not
+    downloader = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if downloader:
+            sys.modules["kernels"] = downloader
 
 
 def first_line(error: Exception) -> str:

@@ -5,11 +5,8 @@ library's own layer keeps the scales outside its parameter, where FSDP neither s
 them. Here both are plain parameters of bytes, which FSDP shards and never casts.
 """
 
-import functools
 import json
-import logging
 import math
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -31,18 +28,8 @@ class Format:
     block_size: int = 64
 
 
-@functools.cache
 def library() -> Any:
-    """On some CPUs, importing it would download a kernel from the Hub and run it."""
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # that it could not
-    downloader = sys.modules.get("kernels")
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    try:
-        return huggingface.require("bitsandbytes", "--four-bit")
-    finally:
-        del sys.modules["kernels"]
-        if downloader:
-            sys.modules["kernels"] = downloader
+    return huggingface.require("bitsandbytes", "--four-bit")
 
 
 class Linear(nn.Module):

@@ -257,6 +257,7 @@ def worker() -> dict[str, Any]:
     if run.device_type == "cuda":
         torch.cuda.set_device(run.device)
     dist.init_process_group(run.backend, timeout=run.timeout)
+    huggingface.require("peft")  # on this rank too: it keeps peft's imports off the network
     models = {
         "full": base_model(),
         "by hand": by_hand(base_model()),

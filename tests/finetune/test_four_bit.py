@@ -119,13 +119,15 @@ def test_a_run_resumes_on_another_mesh_in_4_bits_alone_and_any_step_exports(tmp_
     assert max_difference(models.weights(tmp_path / "step"), models.weights(whole)) == 0
 
 
-@FULL
-def test_importing_the_library_never_asks_for_a_kernel_from_the_hub(tmp_path):
+@pytest.mark.parametrize("package", ["bitsandbytes", "peft"])
+def test_importing_the_library_never_asks_for_a_kernel_from_the_hub(package, tmp_path):
     """It does on a CPU with AVX-512 in bf16, wherever it finds the package ``kernels``."""
     (tmp_path / "bitsandbytes.py").write_text(
         "try:\n    import kernels\nexcept ImportError:\n    print('hidden')"
     )
     (tmp_path / "kernels.py").write_text("print('found')")
-    code = "from everyrank.huggingface import four_bit; four_bit.library(); import kernels"
+    (tmp_path / "peft.py").touch()
+    code = f"from everyrank import huggingface; huggingface.require({package!r})\n"
+    code += "import bitsandbytes, kernels"
     status, output = processes.finished(sys.executable, "-c", code, cwd=tmp_path)
     assert (status, output.split()) == (0, ["hidden", "found"])
