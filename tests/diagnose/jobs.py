@@ -20,6 +20,7 @@ def run(folder, fault, backend="gloo", *options, env=processes.ENV):
     (folder / "dumps").mkdir(parents=True)
     env = {**env, "GLOO_SOCKET_IFNAME": "lo", "TORCH_FR_DUMP_TEMP_FILE": f"{folder}/dumps/rank_"}
     status, output = processes.torchrun(folder, 3, *options, SCRIPT, fault, backend, env=env)
+    (folder / "rendezvous").unlink(missing_ok=True)  # torchrun's store, which is no log
     (folder / "job.log").write_text(output, encoding="utf-8")
     assert (status == 0) == (fault == "none"), output
     return folder

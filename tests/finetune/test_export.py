@@ -168,7 +168,8 @@ def test_what_was_not_trained_is_carried_over_bit_for_bit(write, flags, untraine
     same = {k for k in before if after[k].dtype == before[k].dtype and after[k].equal(before[k])}
     assert set() < {name for name in before if untrained in name} <= same < before.keys()
     configs = [json.loads((folder / "config.json").read_text()) for folder in (model, out)]
-    assert configs[1].keys() == configs[0].keys()
+    added = {export.MERGED_INTO} if (out / "adapter").exists() else set()
+    assert configs[1].keys() == configs[0].keys() | added
     assert configs[1]["architectures"] == configs[0]["architectures"]
 
 
