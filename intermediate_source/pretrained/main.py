@@ -29,14 +29,17 @@ The rest of this page is the lesson's own program, ``main.py``, which explains t
 checks its result.
 
 It makes a small checkpoint of its own. To use a real one, add
-``--model HuggingFaceTB/SmolLM2-135M-Instruct``.
+``--model HuggingFaceTB/SmolLM2-135M-Instruct``. The proof holds several whole copies in float64,
+so that run took 15 GB of memory on two CPU ranks.
 
 .. fold:: Imports and flags
 """
 
 import argparse
+import hashlib
 import json
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -253,9 +256,13 @@ def train(model: nn.Module, rank: int = 0, world_size: int = 1) -> None:
         optimizer.zero_grad()
 
 
-def weights_of(model: nn.Module) -> list[Tensor]:
-    whole = (p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters())
-    return [tensor.detach().to("cpu", copy=True) for tensor in whole]
+def weights_of(model: nn.Module) -> Iterator[Tensor]:  # whole, and one at a time
+    for p in model.parameters():
+        yield (p.full_tensor() if isinstance(p, DTensor) else p).detach().cpu()
+
+
+def digests_of(model: nn.Module) -> list[bytes]:  # equal only if the weights are, bit for bit
+    return [hashlib.sha256(tensor.numpy().data).digest() for tensor in weights_of(model)]
 
 
 # Runs on every rank
@@ -270,7 +277,7 @@ def worker(folder: Path) -> dict[str, Any]:
     found: dict[str, Any] = {"garbage": trapped.model.rotary_emb.inv_freq[:3].tolist()}
     for buffer in trapped.buffers():
         buffer.zero_()  # garbage differs from run to run. Zeros are what fresh memory holds.
-    found |= {"trap weights": weights_of(trapped), "trap logits": logits_of(trapped)}
+    found |= {"trap weights": digests_of(trapped), "trap logits": logits_of(trapped)}
 
     model = sharded_skeleton(folder, mesh)
     load_everything(model, folder)
@@ -278,7 +285,7 @@ def worker(folder: Path) -> dict[str, Any]:
     found["logits"] = logits_of(model)
     model.reshard()  # a forward pass with no backward pass leaves the root gathered
     train(model, dist.get_rank(), dist.get_world_size())
-    found["trained"] = weights_of(model)
+    found["trained"] = [weight for weight in weights_of(model) if dist.get_rank() == 0]
     export(model, run.out / "exported")
     if dist.get_rank() == 0:
         found["exported"] = logits_of(load_whole(run.out / "exported"))
@@ -304,17 +311,19 @@ for label, values in [
 #
 # .. fold:: The comparisons
 
-first, loaded, expected = results[0], weights_of(reference), logits_of(reference)
+first, expected = results[0], logits_of(reference)
 errors = {key: (first[key] - expected).abs().amax(1) for key in ("trap logits", "logits")}
-run.check("trap: the weights are exact", max_difference(first["trap weights"], loaded), equals=0)
+pairs = zip(first["trap weights"], digests_of(reference), strict=True)
+run.check("trap: the weights are exact", sum(ours != theirs for ours, theirs in pairs), equals=0)
 run.check("trap: the logits are off by", errors["trap logits"].max(), at_least=0.01)
 run.check("with the buffers, the logits match", errors["logits"].max(), at_most=1e-4)
 held = max(result["held"] for result in results) / reference.num_parameters()
 run.check("a rank holds this part of the weights", held, at_most=1.05 / run.world_size)
 
+loaded = [weight.clone() for weight in weights_of(reference)]
 train(reference)
-trained = weights_of(reference)
-gap = max_difference([result["trained"] for result in results], [trained] * run.world_size)
+trained = list(weights_of(reference))
+gap = max_difference(first["trained"], trained)
 run.check("the weights moved", max_difference(trained, loaded), at_least=1e-4)
 run.check("trained weights match one process", gap, at_most=1e-6)
 gap = max_difference(first["exported"], logits_of(reference))

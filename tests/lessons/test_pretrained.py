@@ -5,7 +5,8 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 from torch.distributed.device_mesh import init_device_mesh
 
-from tests import harness
+from everyrank import catalog
+from tests import harness, processes
 from tests.finetune.models import SMOLLM2
 from tests.harness import Break, Lesson
 
@@ -52,7 +53,11 @@ LESSON = Lesson(
 
 @pytest.mark.full
 def test_a_published_model(tmp_path):
-    harness.run("pretrained", tmp_path, "--model", SMOLLM2, "--steps", 1)
+    """It takes much of a runner's memory, so its processes give back at once what they free."""
+    env = processes.ENV | {"MALLOC_MMAP_THRESHOLD_": str(2**20)}
+    flags = ("--model", SMOLLM2, "--steps", 1, "--device", "cpu", "--out", tmp_path)
+    status, output = processes.python(catalog.find("pretrained").main, *flags, env=env)
+    assert status == 0, output
     assert harness.record(tmp_path)["status"] == "passed"
 
 
