@@ -10,28 +10,12 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.run import get_args_parser
 from torch.nn.parallel import DistributedDataParallel
 
-from tests import harness
-
 pytestmark = pytest.mark.full
 
 
-@pytest.fixture
-def on_two_ranks(tmp_path):
-    def launch(work):
-        def rank():
-            dist.init_process_group("gloo")
-            result = work()
-            dist.destroy_process_group()
-            return result
-
-        return harness.definitions("ddp", tmp_path, "--nproc", 2).run.launch(rank)
-
-    return launch
-
-
 def test_gloo_averages(on_two_ranks):
-    def average():
-        value = torch.tensor([1.0 + 2 * dist.get_rank()])
+    def average(rank):
+        value = torch.tensor([1.0 + 2 * rank])
         dist.all_reduce(value, dist.ReduceOp.AVG)
         return value.item()
 
@@ -39,7 +23,7 @@ def test_gloo_averages(on_two_ranks):
 
 
 def test_pytorchs_stage_one_halves_the_state_and_broadcasts_every_weight(on_two_ranks):
-    def step():
+    def step(rank):
         model = DistributedDataParallel(nn.Sequential(*(nn.Linear(16, 16, False) for _ in "ab")))
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
         model(torch.rand(4, 16)).sum().backward()

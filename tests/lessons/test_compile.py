@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from everyrank import BadInput, max_difference
 from tests import harness
 from tests.harness import Break, Lesson
+from tests.lessons.pages import on_ranks
 from tests.lessons.test_snippets import snippets
 
 WRAP, FEED = "each way to wrap matches one process", "each way to feed matches one process"
@@ -72,20 +73,10 @@ LESSON = Lesson(
 
 
 @pytest.fixture
-def on_two_ranks(tmp_path):
-    """Calls ``work(page)`` on each rank, where ``page`` has the lesson's definitions."""
-
-    def launch(work):
-        def rank():
-            page = harness.definitions("compile", tmp_path / "unused")
-            dist.init_process_group("gloo")
-            result = work(page)
-            dist.destroy_process_group()
-            return result
-
-        return harness.definitions("compile", tmp_path / "out").run.launch(rank)
-
-    return launch
+def on_its_ranks(tmp_path):
+    """Calls ``work(page)`` on each rank. The page is the rank's own, so ``work`` can patch it."""
+    page = partial(harness.definitions, "compile")
+    return lambda work: on_ranks(page(tmp_path / "out"), lambda _: work(page(tmp_path / "unused")))
 
 
 def train(page, model, rank=0, world_size=1):
@@ -101,7 +92,7 @@ def test_one_step_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.full)])
-def test_the_short_version_compiles_and_trains_as_one_process_does(backend, on_two_ranks):
+def test_the_short_version_compiles_and_trains_as_one_process_does(backend, on_its_ranks):
     def work(page):
         expected = train(page, page.Model())
         for code in snippets("compile"):
@@ -114,11 +105,11 @@ def test_the_short_version_compiles_and_trains_as_one_process_does(backend, on_t
             assert compiler.graphs > 0
             assert "_orig_mod" not in str(list(names["model"].state_dict()))
 
-    on_two_ranks(work)
+    on_its_ranks(work)
 
 
 @pytest.mark.full
-def test_inductor_compiles_once_for_a_length_that_is_marked_dynamic(on_two_ranks):
+def test_inductor_compiles_once_for_a_length_that_is_marked_dynamic(on_its_ranks):
     def work(page):
         expected, counting = page.train_on_uneven_batches("padded"), page.CountingCompiler
         page.CountingCompiler = lambda _: counting("inductor")
@@ -126,11 +117,11 @@ def test_inductor_compiles_once_for_a_length_that_is_marked_dynamic(on_two_ranks
         assert found["compiled at"] == [0]
         assert max_difference(found["weights"], expected["weights"]) < 1e-12
 
-    on_two_ranks(work)
+    on_its_ranks(work)
 
 
 @pytest.mark.full
-def test_the_errors_under_what_goes_wrong(on_two_ranks):
+def test_the_errors_under_what_goes_wrong(on_its_ranks):
     def work(page):
         def refused(text, model, example):
             torch.compiler.reset()
@@ -152,11 +143,11 @@ def test_the_errors_under_what_goes_wrong(on_two_ranks):
             page.Model().load_state_dict(state)
         page.Model().load_state_dict({k.replace("_orig_mod.", ""): v for k, v in state.items()})
 
-    on_two_ranks(work)
+    on_its_ranks(work)
 
 
 @pytest.mark.full
-def test_the_answers(on_two_ranks):
+def test_the_answers(on_its_ranks):
     def work(page):
         compiler, model = page.CountingCompiler("eager"), page.Model()
         model.compile(backend=compiler)
@@ -171,4 +162,4 @@ def test_the_answers(on_two_ranks):
         assert compiler.graphs == 8
         assert any("hit config.recompile_limit" in line.getMessage() for line in warnings)
 
-    on_two_ranks(work)
+    on_its_ranks(work)

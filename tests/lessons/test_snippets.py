@@ -38,20 +38,6 @@ def snippets(name):
     return found
 
 
-@pytest.fixture
-def on_two_ranks(tmp_path):
-    def launch(work):
-        def rank():
-            dist.init_process_group("gloo")
-            result = work(dist.get_rank())
-            dist.destroy_process_group()
-            return result
-
-        return harness.definitions("ddp", tmp_path, "--nproc", 2).run.launch(rank)
-
-    return launch
-
-
 def new_model(seed=0):
     """Its first bias is frozen, as parts of many real models are."""
     torch.manual_seed(seed)
