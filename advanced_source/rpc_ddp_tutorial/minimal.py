@@ -130,6 +130,8 @@ if __name__ == "__main__":
     if rank != server:
         train(device, group, turns)
     rpc.shutdown()  # the server answers calls until every trainer is here
-    # No rank leaves while another still works.
-    dist.barrier()
+    # No rank leaves while another still works. The barrier's handle stays in a global, because
+    # a rank aborts if one of Gloo's threads frees it while Python exits.
+    barrier = dist.barrier(async_op=True)
+    barrier.wait()
     dist.destroy_process_group()

@@ -134,7 +134,7 @@ def train(args: argparse.Namespace, device: torch.device, stop: threading.Event)
     return True
 
 
-def main() -> None:
+if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--out", type=Path, default=Path("runs/template"))
     parser.add_argument("--epochs", type=int, default=3)
@@ -163,12 +163,10 @@ def main() -> None:
     if rank == 0:
         print(f"{world_size} ranks on {device.type} over {backend}", flush=True)
     finished = train(args, device, stop)
-    # No rank leaves while another still works.
-    dist.barrier(device_ids=[device.index] if backend == "nccl" else None)
+    # No rank leaves while another still works. The barrier's handle stays in a global, because
+    # a rank aborts if one of Gloo's threads frees it while Python exits.
+    barrier = dist.barrier(async_op=True, device_ids=[device.index] if backend == "nccl" else None)
+    barrier.wait()
     dist.destroy_process_group()
     if not finished:
         sys.exit(128 + signal.SIGTERM)  # 0 would tell the scheduler that the job is done
-
-
-if __name__ == "__main__":
-    main()

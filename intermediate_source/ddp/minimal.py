@@ -94,6 +94,8 @@ if __name__ == "__main__":
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     dist.init_process_group(backend, timeout=timedelta(minutes=5))
     train(device)
-    # No rank leaves while another still works.
-    dist.barrier(device_ids=[device.index] if backend == "nccl" else None)
+    # No rank leaves while another still works. The barrier's handle stays in a global, because
+    # a rank aborts if one of Gloo's threads frees it while Python exits.
+    barrier = dist.barrier(async_op=True, device_ids=[device.index] if backend == "nccl" else None)
+    barrier.wait()
     dist.destroy_process_group()
