@@ -95,14 +95,14 @@ def run(text, folder, nproc, *flags, device="cpu"):
     return [(folder / f"logs/rank{rank}.log").read_text("utf-8") for rank in range(nproc)]
 
 
-def torchrun(text, folder, nproc):
+def torchrun(text, folder, nproc, **variables):
     """The store is the test's, because the one that rank 0 would host is on every interface.
 
     The variables name no interface, so a script that does not choose loopback itself fails.
     """
     (folder / "minimal.py").write_text(text, encoding="utf-8")
     server = store.host(store.LOOPBACK, TIMEOUT)
-    variables = store.variables(store.LOOPBACK, server.port)
+    variables |= store.variables(store.LOOPBACK, server.port)
     variables |= dict.fromkeys(store.loopback_variables(), "absent0")
     variables["CUDA_VISIBLE_DEVICES"] = "-1"
     command = ["env", *map("=".join, variables.items()), sys.executable, "minimal.py"]
