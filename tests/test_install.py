@@ -112,8 +112,11 @@ IMPORT_EVERYTHING = """
 import ast, importlib, pkgutil
 import everyrank.catalog
 
+# These are not for importing. The fork server's `preload` would hide a failure behind status 0,
+# and `against_trl` is a benchmark's script, which needs the extra `bench`.
+SCRIPTS = (".__main__", ".launch.preload", ".gpu_check.against_trl")
 for module in pkgutil.walk_packages(everyrank.__path__, "everyrank."):
-    if not module.name.endswith("__main__"):
+    if not module.name.endswith(SCRIPTS):
         importlib.import_module(module.name)
 for program in everyrank.catalog.programs():
     tree = ast.parse(program.main.read_bytes())
