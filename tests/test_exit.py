@@ -13,6 +13,7 @@ import pytest
 from tests import harness, outside
 from tests import minimal_scripts as scripts
 
+pytestmark = pytest.mark.clusters  # it needs Linux and g++
 ONE_BATCH = scripts.Settings(characters=800)
 #: Put at the end of a script, it holds the GIL from there until Python has begun to exit.
 SLOW_EXIT = """
